@@ -1,0 +1,28 @@
+"""The command line. Commands import their job when they run, so that `--help` does not wait for torch."""
+
+import sys
+
+import click
+
+from icvit import __version__
+from icvit.cli import packing, scoring, training
+from icvit.errors import UserError
+
+
+@click.group(commands=[*packing.COMMANDS, *training.COMMANDS, *scoring.COMMANDS])
+@click.version_option(__version__)
+def program() -> None:
+    """Foundation models for multi-channel images.
+
+    \b
+    Example:
+      icvit demo
+    """
+
+
+def main() -> None:
+    try:
+        program(prog_name="icvit")
+    except (UserError, OSError) as error:  # a full disk or a folder without permission is the user's to fix too
+        click.echo(f"Error: {error}", err=True)
+        sys.exit(2)

@@ -1,0 +1,1 @@
+"""Images in, shards out; shards in, batches out."""

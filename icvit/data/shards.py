@@ -1,0 +1,191 @@
+"""The shard format, and random access to it. docs/formats.md describes the files."""
+
+import hashlib
+import io
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Self
+
+import imagecodecs
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from icvit.data import storage
+from icvit.errors import UserError, require, suggest
+from icvit.files import check_format
+
+FORMAT_VERSION = 1
+MANIFEST = "manifest.json"
+USER_COLUMN_PREFIX = "meta."  # the user's own columns are text, under this prefix
+INDEX_SCHEMA = pa.schema(
+    {
+        "row": pa.int64(),  # place in the user's listing; shards are shuffled
+        "id": pa.string(),
+        "label": pa.string(),
+        "split": pa.string(),
+        "group": pa.string(),
+        "height": pa.int32(),
+        "width": pa.int32(),
+        "nodata": pa.float64(),
+        "offsets": pa.list_(pa.int64()),  # these three have one entry per channel
+        "sizes": pa.list_(pa.int64()),
+        "checksums": pa.list_(pa.uint32()),
+    }
+)
+
+
+class DamagedSampleError(UserError):
+    """A sample's bytes are not the ones that were packed."""
+
+
+@dataclass(frozen=True)
+class Channel:
+    """A channel's name, and statistics of its valid training pixels in stored units."""
+
+    name: str
+    mean: float
+    std: float
+    min: float
+    max: float
+
+
+@dataclass(frozen=True)
+class Shard:
+    """`<name>.tar`, indexed by `index/<name>.parquet`. It holds one split, so its count is all a sampler needs."""
+
+    name: str
+    split: str
+    samples: int
+    bytes: int
+    digest: str  # of its ids, labels, groups, user columns and checksums
+
+
+@dataclass(frozen=True)
+class Manifest:
+    name: str
+    dtype: str
+    channels: list[Channel]
+    shards: list[Shard]
+    height: tuple[int, int]  # least and greatest
+    width: tuple[int, int]
+    format_version: int = FORMAT_VERSION
+
+    @classmethod
+    def load(cls, address: str) -> Self:
+        try:
+            fields = json.loads(storage.read_all(address))
+            check_format(address, fields["format_version"], FORMAT_VERSION)
+            fields["channels"] = [Channel(**channel) for channel in fields["channels"]]
+            fields["shards"] = [Shard(**shard) for shard in fields["shards"]]
+            return cls(**fields)
+        except (OSError, ValueError, KeyError, TypeError) as error:
+            raise UserError(f"{address} is not a readable shard manifest ({error}). Pack the images again.") from error
+
+
+def encode_plane(plane: np.ndarray) -> bytes:
+    """(H, W) -> the bytes of an `.npy.zst` member."""
+    npy = io.BytesIO()
+    np.save(npy, np.ascontiguousarray(plane, plane.dtype.newbyteorder("<")), allow_pickle=False)
+    return bytes(imagecodecs.zstd_encode(npy.getbuffer(), level=1))
+
+
+def checksum(member: bytes) -> int:
+    return imagecodecs.deflate_crc32(member)
+
+
+@lru_cache(maxsize=512)
+def _locations(index: str, shard: Shard) -> dict[str, np.ndarray]:
+    """Where a shard's planes lie: (samples, C) offsets, sizes and checksums; (samples,) height, width and nodata."""
+    table = _read_index(index, shard, ["offsets", "sizes", "checksums", "height", "width", "nodata"])
+    return {
+        name: np.array(column.combine_chunks().flatten()).reshape(shard.samples, -1)
+        if pa.types.is_list(column.type)
+        else np.array(column)
+        for name, column in zip(table.column_names, table.columns, strict=True)
+    }
+
+
+def _read_index(index: str, shard: Shard, columns: list[str] | None) -> pa.Table:
+    try:
+        file = pq.ParquetFile(pa.BufferReader(storage.read_all(index)), page_checksum_verification=True)
+        table = file.read(columns, use_threads=False)
+    except (OSError, pa.ArrowException) as error:
+        raise UserError(f"{index} is not a readable shard index ({error}). Pack the images again.") from error
+    require(
+        len(table) == shard.samples,
+        f"{index} lists {len(table)} samples where the manifest has {shard.samples}. Pack the images again.",
+    )
+    return table
+
+
+class Source:
+    """One shard folder: images that share their channels. A sample is addressed by (shard, slot)."""
+
+    def __init__(self, address: str) -> None:
+        self.address = address.rstrip("/")
+        self.manifest = Manifest.load(f"{self.address}/{MANIFEST}")
+        self.name = self.manifest.name
+        self.channel_names = [channel.name for channel in self.manifest.channels]
+
+    @property
+    def fingerprint(self) -> str:
+        """Changes with any pixel, label, split or channel name, and not with where the folder lies."""
+        content = [self.channel_names, [(shard.split, shard.digest) for shard in self.manifest.shards]]
+        return hashlib.sha256(json.dumps(content).encode()).hexdigest()[:16]
+
+    def count(self, split: str | None = None) -> int:
+        return sum(shard.samples for shard in self.manifest.shards if split in (None, shard.split))
+
+    def channel_indices(self, names: Sequence[str] | None) -> list[int]:
+        """Where the named channels lie. None means all."""
+        for name in names or ():
+            if name not in self.channel_names:
+                raise UserError(f"{self.name} has no channel '{name}'. {suggest(name, self.channel_names)}")
+        require(len(set(names or ())) == len(names or ()), f"A channel is named twice in {list(names or ())}.")
+        return [self.channel_names.index(name) for name in names or self.channel_names]
+
+    def table(self, split: str | None = None) -> pa.Table:
+        """The index in the order of the user's listing, with each sample's `shard` and `slot`."""
+        parts = [INDEX_SCHEMA.empty_table().append_column("shard", pa.array([], pa.int64()))]
+        parts[0] = parts[0].append_column("slot", pa.array([], pa.int64()))
+        for number, shard in enumerate(self.manifest.shards):
+            if split in (None, shard.split):
+                part = _read_index(self._index(shard), shard, None)
+                part = part.append_column("shard", pa.array(np.full(shard.samples, number)))
+                parts.append(part.append_column("slot", pa.array(np.arange(shard.samples))))
+        whole = pa.concat_tables(parts, promote_options="default")
+        return whole.drop_columns(["offsets", "sizes", "checksums"]).sort_by("row")
+
+    def read(self, shard: int, slot: int, channels: Sequence[int]) -> np.ndarray:
+        """(len(channels), H, W), as stored. No other channel is read."""
+        entry = self.manifest.shards[shard]
+        at = _locations(self._index(entry), entry)
+        planes = np.empty((len(channels), at["height"][slot], at["width"][slot]), self.manifest.dtype)
+        tar = f"{self.address}/{entry.name}.tar"
+        for plane, channel in zip(planes, channels, strict=True):
+            member = storage.read_range(tar, int(at["offsets"][slot, channel]), int(at["sizes"][slot, channel]))
+            if checksum(member) != at["checksums"][slot, channel]:
+                sample = _read_index(self._index(entry), entry, ["id"])["id"][slot]
+                raise DamagedSampleError(
+                    f"{tar}: channel '{self.channel_names[channel]}' of '{sample}' is damaged or cut short. "
+                    "Copy the shard or pack the images again."
+                )
+            # The index gives shape and dtype, which spares parsing the npy header: the pixels are the tail.
+            npy = imagecodecs.zstd_decode(member)
+            plane[:] = np.frombuffer(npy, plane.dtype, offset=len(npy) - plane.nbytes).reshape(plane.shape)
+        return planes
+
+    def read_valid(self, shard: int, slot: int, channels: Sequence[int]) -> np.ndarray:
+        """As `read`, in float32, with NaN for nodata."""
+        stored = self.read(shard, slot, channels)
+        entry = self.manifest.shards[shard]
+        nodata = _locations(self._index(entry), entry)["nodata"][slot]
+        if not np.isnan(nodata):
+            stored = np.where(stored == stored.dtype.type(nodata), np.float32("nan"), stored)
+        return stored.astype(np.float32, copy=False)
+
+    def _index(self, shard: Shard) -> str:
+        return f"{self.address}/index/{shard.name}.parquet"

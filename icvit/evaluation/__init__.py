@@ -1,0 +1,1 @@
+"""Frozen features, and the classifiers and protocols that score them."""
