@@ -1,3 +1,46 @@
+"""The command that gets images in."""
+
+from typing import Any
+
 import click
 
-COMMANDS: list[click.Command] = []
+
+@click.command()
+@click.argument("source")
+@click.option("--out", required=True, metavar="DIR", help="The shard folder to write.")
+@click.option("--channels", metavar="A,B,C", help="Name all channels in order, or choose among their names.")
+@click.option("--axes", metavar="ZCYX", help="The order of the stored axes, for files that do not state it.")
+@click.option("--reduce", metavar="MODE", help="For Z and T: max, mean, middle or each. Per axis: z=max,t=each.")
+@click.option("--tile", type=int, metavar="N", help="Cut images into N x N tiles, and leave out empty ones.")
+@click.option("--crop", type=int, metavar="N", help="Cut N x N around the x and y of each row of a table.")
+@click.option(
+    "--pattern", help="Join one file per channel: ch, w, d, band, suffix, folder, a regular expression or none."
+)
+@click.option("--upsample", is_flag=True, help="Repeat the pixels of coarser channel files to match the finest.")
+@click.option("--nodata", type=float, help="The value of missing pixels, in place of the one in the files.")
+@click.option("--split", metavar="80,10,10", help="Draw train, val and test in these shares, by whole groups.")
+@click.option("--group", metavar="COLUMN", help="The columns, such as plate,well, whose rows stay in one split.")
+@click.option("--remap", metavar="OLD=NEW", help="Replace the start of a table's paths.")
+@click.option("--name", help="The name of the source.  [default: that of DIR]")
+@click.option("--seed", default=0, show_default=True, help="For the shuffle and for --split.")
+@click.option("--append", is_flag=True, help="Add new images to the set in DIR.")
+@click.option("--overwrite", is_flag=True, help="Replace the set in DIR.")
+@click.option("--skip-bad", is_flag=True, help="Leave out unreadable and mismatched images; list them in skipped.csv.")
+@click.option("--workers", type=click.IntRange(min=0), metavar="N", help="Processes.  [default: one a core, up to 16]")
+def shards(source: str, out: str, **options: Any) -> None:
+    """Pack an image, a folder or a CSV manifest into shards.
+
+    In a folder, subfolders are labels and train, val and test folders are splits. A manifest has the column `path`,
+    and may have `label`, `split`, `group` and `channels`. The same command again resumes an interrupted one.
+
+    \b
+    Examples:
+      icvit shards manifest.csv --out data/cells
+      icvit shards plate1/ --out data/plate1 --pattern w --tile 256
+    """
+    from icvit.jobs import shards as job
+
+    job.shards(source, out, **options)
+
+
+COMMANDS: list[click.Command] = [shards]

@@ -87,9 +87,15 @@ class Manifest:
 
 def encode_plane(plane: np.ndarray) -> bytes:
     """(H, W) -> the bytes of an `.npy.zst` member."""
-    npy = io.BytesIO()
-    np.save(npy, np.ascontiguousarray(plane, plane.dtype.newbyteorder("<")), allow_pickle=False)
-    return bytes(imagecodecs.zstd_encode(npy.getbuffer(), level=1))
+    stored = np.ascontiguousarray(plane, plane.dtype.newbyteorder("<"))
+    return bytes(imagecodecs.zstd_encode(_npy_header(stored.shape, stored.dtype.str) + stored.data, level=1))
+
+
+@lru_cache(maxsize=64)
+def _npy_header(shape: tuple[int, ...], dtype: str) -> bytes:
+    header = io.BytesIO()
+    np.lib.format.write_array_header_1_0(header, {"descr": dtype, "fortran_order": False, "shape": shape})
+    return header.getvalue()
 
 
 def checksum(member: bytes) -> int:
@@ -139,6 +145,16 @@ class Source:
     def count(self, split: str | None = None) -> int:
         return sum(shard.samples for shard in self.manifest.shards if split in (None, shard.split))
 
+    def check_files(self) -> None:
+        """Find a missing or cut tar now, not hours into a run."""
+        for shard in self.manifest.shards:
+            tar = self._tar(shard)
+            try:
+                whole = len(storage.read_range(tar, shard.bytes - 1, 2)) == 1
+            except FileNotFoundError:
+                raise UserError(f"{tar} is missing. Copy the shard or pack the images again.") from None
+            require(whole, f"{tar} does not have its {shard.bytes:,} bytes. Copy the shard or pack the images again.")
+
     def channel_indices(self, names: Sequence[str] | None) -> list[int]:
         """Where the named channels lie. None means all."""
         for name in names or ():
@@ -164,7 +180,7 @@ class Source:
         entry = self.manifest.shards[shard]
         at = _locations(self._index(entry), entry)
         planes = np.empty((len(channels), at["height"][slot], at["width"][slot]), self.manifest.dtype)
-        tar = f"{self.address}/{entry.name}.tar"
+        tar = self._tar(entry)
         for plane, channel in zip(planes, channels, strict=True):
             member = storage.read_range(tar, int(at["offsets"][slot, channel]), int(at["sizes"][slot, channel]))
             if checksum(member) != at["checksums"][slot, channel]:
@@ -186,6 +202,9 @@ class Source:
         if not np.isnan(nodata):
             stored = np.where(stored == stored.dtype.type(nodata), np.float32("nan"), stored)
         return stored.astype(np.float32, copy=False)
+
+    def _tar(self, shard: Shard) -> str:
+        return f"{self.address}/{shard.name}.tar"
 
     def _index(self, shard: Shard) -> str:
         return f"{self.address}/index/{shard.name}.parquet"

@@ -1,0 +1,163 @@
+"""The listing of a folder: subfolders are labels, and train, val and test folders are splits."""
+
+import itertools
+import os
+import re
+import unicodedata
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+
+from icvit.console import say
+from icvit.data.packing import ome_zarr
+from icvit.data.packing.entries import Entry
+from icvit.data.packing.options import Options
+from icvit.data.packing.origins import IMAGE_SUFFIXES, File, blaming
+from icvit.data.packing.patterns import captured_columns, compile_pattern, group_files, likely_pattern
+from icvit.data.packing.reader import open_images
+from icvit.data.packing.splits import split_named
+from icvit.errors import UserError, require
+
+PASSED_OVER = re.compile(
+    r"^\.|^(__MACOSX|@eaDir|\$RECYCLE\.BIN)$|(^|[_. -])thumb(s|nails?)?([_. -]|[0-9a-f]{8}-|$)", re.IGNORECASE
+)
+OTHER_IMAGE_SUFFIXES = (
+    ".czi",
+    ".nd2",
+    ".lif",
+    ".lsm",
+    ".oib",
+    ".ims",
+    ".dv",
+    ".svs",
+    ".ndpi",
+    ".qptiff",
+    ".bmp",
+    ".gif",
+    ".webp",
+)
+
+
+def list_image(path: Path) -> list[Entry]:
+    """One file, or the images of one OME-Zarr folder."""
+    return list(_entries_of(path.absolute().parent, path.name))
+
+
+def list_folder(folder: Path, pattern: str | None = None) -> list[Entry]:
+    """`pattern` groups files that hold one channel each; `none` says that every file is an image."""
+    folder = folder.absolute()
+    paths = _image_paths(folder)
+    if pattern is None:
+        _check_not_one_file_per_channel(folder, paths)
+    if pattern in (None, "none"):
+        found = [(path, entry) for path in paths for entry in _entries_of(folder, path)]
+    else:
+        found = _grouped(folder, paths, pattern)
+    return _labelled(folder, found)
+
+
+def _image_paths(folder: Path) -> list[str]:
+    paths = sorted(_walk(folder, "", frozenset()), key=_natural_order)
+    if other := [path for path in paths if path.lower().endswith(OTHER_IMAGE_SUFFIXES)]:
+        say(f"Passed over {len(other):,} files such as {other[0]}. Convert them to OME-TIFF to pack them.")
+        paths = [path for path in paths if not path.lower().endswith(OTHER_IMAGE_SUFFIXES)]
+    require(paths, f"{folder} holds no images. icvit reads {', '.join(IMAGE_SUFFIXES)} and OME-Zarr.")
+    for path in paths:
+        require(not re.search("[\ud800-\udfff]", path), f"The name {path!a} in {folder} is not UTF-8. Rename it.")
+    return paths
+
+
+def _walk(folder: Path, prefix: str, above: frozenset[Path]) -> Iterator[str]:
+    """Links are followed, except back up the tree."""
+    if (real := folder.resolve()) in above:
+        return
+    with os.scandir(folder) as children:
+        for child in children:
+            if PASSED_OVER.search(child.name):
+                continue
+            if child.is_dir() and not ome_zarr.is_zarr(folder / child.name):
+                yield from _walk(folder / child.name, f"{prefix}{child.name}/", above | {real})
+            elif child.is_dir() or child.name.lower().endswith(IMAGE_SUFFIXES + OTHER_IMAGE_SUFFIXES):
+                yield prefix + child.name
+
+
+def _natural_order(text: str) -> list[str | int]:
+    """ch2 before ch10."""
+    return [int(part) if index % 2 else part for index, part in enumerate(re.split(r"(\d+)", text))]
+
+
+def _entries_of(folder: Path, path: str) -> Iterator[Entry]:
+    if path.lower().endswith(IMAGE_SUFFIXES) or not (folder / path).is_dir():
+        yield Entry(path, (File(f"{folder}/{path}"),))
+        return
+    with blaming(folder / path):
+        images = ome_zarr.images_in(folder / path)
+    for image, well in images:
+        group, columns = (f"{path}/{well}", {"plate": path, "well": well}) if well else (None, {})
+        yield Entry(image.relative_to(folder).as_posix(), (File(str(image)),), group=group, columns=columns)
+
+
+def _check_not_one_file_per_channel(folder: Path, paths: list[str]) -> None:
+    if not (likely := likely_pattern(paths)):
+        return
+    pattern, files = likely
+    try:
+        with open_images([File(f"{folder}/{files[0]}")], Options(reduce={"Z": "max", "T": "max"})) as images:
+            one_channel = len(images) == 1 and len(images[0].header.channels) == 1
+    except UserError:  # it is reported later, with the other unreadable files
+        one_channel = True
+    looks = f"{folder} looks like one file per channel ({', '.join(files[:3])})."
+    remedy = f"Pass `icvit shards` --pattern {pattern} to join such files, or --pattern none if each is an image."
+    # Classes often number their files alike, and colour files are seldom channels.
+    if one_channel and pattern != "folder":
+        raise UserError(f"{looks} {remedy}")
+    if one_channel or pattern not in ("folder", "suffix"):
+        say(f"{looks} Each file is packed as an image of its own. {remedy}")
+
+
+def _grouped(folder: Path, paths: list[str], pattern: str) -> list[tuple[str, Entry]]:
+    images = group_files(paths, compile_pattern(pattern))
+    require(images, f"No file in {folder} fits --pattern {pattern}. They have names such as {paths[0]}.")
+    used = {match.string for image in images.values() for match in image.values()}
+    if unused := [path for path in paths if path not in used]:
+        say(f"Passed over {len(unused):,} files that --pattern does not take, such as {unused[0]}.")
+    counts = Counter(channel for image in images.values() for channel in image)
+    usual = {channel for channel, count in counts.items() if 2 * count >= len(images)}
+    found = []
+    for key, image in images.items():
+        channels = sorted(image, key=_natural_order)
+        files, missing = [image[channel].string for channel in channels], sorted(usual - image.keys())
+        entry = Entry(
+            id=";".join(files),
+            origins=tuple(File(f"{folder}/{file}") for file in files),
+            channels=tuple(filter(None, channels)),
+            columns=captured_columns(image[channels[0]]),
+            fault=f"{folder}/{files[0]}: its image has no file for {', '.join(missing)}. Add it." if missing else None,
+        )
+        found.append((key, entry))
+    return found
+
+
+def _labelled(folder: Path, found: list[tuple[str, Entry]]) -> list[Entry]:
+    """The label is the first level of folders that tells images apart, or else the last."""
+    places = {parent: _place(parent) for parent in {path.rpartition("/")[0] for path, _ in found}}
+    outside = [entry.id for path, entry in found if places[path.rpartition("/")[0]][0] is None]
+    if 0 < len(outside) < len(found):
+        raise UserError(f"{folder} has train, val or test folders, but {outside[0]} is in none. Move it into one.")
+    trees = [names for _, names in places.values() if names]
+    level = len(list(itertools.takewhile(lambda names: len(set(names)) == 1, zip(*trees, strict=False))))
+    entries = []
+    for path, entry in found:
+        split, names = places[path.rpartition("/")[0]]
+        entries.append(replace(entry, split=split, label=names[min(level, len(names) - 1)] if names else None))
+    return entries
+
+
+def _place(parent: str) -> tuple[str | None, list[str]]:
+    """The split that a folder lies in, and the other names on the way to it."""
+    names = [unicodedata.normalize("NFC", name) for name in parent.split("/") if name]
+    for index, name in enumerate(names):
+        if split := split_named(name):
+            return split, names[:index] + names[index + 1 :]
+    return None, names

@@ -1,0 +1,51 @@
+"""The listing of whatever the user names as a source."""
+
+from dataclasses import replace
+from pathlib import Path
+
+from icvit.data.packing.entries import Entry
+from icvit.data.packing.folders import list_folder, list_image
+from icvit.data.packing.manifests import TABLE_SUFFIXES, list_table
+from icvit.data.packing.ome_zarr import is_zarr
+from icvit.errors import UserError, require, suggest
+
+
+def list_source(
+    source: Path, pattern: str | None = None, group: str | None = None, centres: bool = False, remap: str | None = None
+) -> list[Entry]:
+    require(source.exists(), f"{source} does not exist. Name an image, a folder or a CSV manifest.")
+    require(source.suffix.lower() not in (".xlsx", ".xls", ".ods"), f"{source} is a workbook. Save it as 'CSV UTF-8'.")
+    is_table = source.is_file() and source.suffix.lower() in TABLE_SUFFIXES
+    is_folder = source.is_dir() and not is_zarr(source)
+    require(is_table or not (centres or remap), f"--crop and --remap need a table, and {source} is none. Name a CSV.")
+    require(is_folder or not pattern, f"--pattern groups the files of a folder, and {source} is none. Leave it out.")
+    if is_table:
+        entries = list_table(source, centres, remap)
+    elif is_folder:
+        # Packing the images alone would drop the table's splits, and put test images in train.
+        table = source / "manifest.csv"
+        entries = list_table(table) if table.is_file() and not pattern else list_folder(source, pattern)
+    else:
+        entries = list_image(source)
+    return [replace(entry, group=_group_of(entry, group)) for entry in entries] if group else entries
+
+
+def _group_of(entry: Entry, columns: str) -> str:
+    cells = {name.lower(): cell for name, cell in entry.columns.items()}
+    cells |= {name: cell for name, cell in (("label", entry.label), ("group", entry.group)) if cell}
+    values = []
+    for name in (name.strip() for name in columns.split(",")):
+        if name.lower() not in cells:
+            advice = suggest(name.lower(), cells) if cells else "List the images in a manifest that has one."
+            raise UserError(f"--group: {entry.id} has no column '{name}'. {advice}")
+        require(cells[name.lower()], f"--group: '{name}' is empty for {entry.id}. Fill it in.")
+        values.append(cells[name.lower()])
+    return "/".join(values)
+
+
+def source_name(source: Path) -> str:
+    """A folder's name, a file's without its suffix, and for `manifest.csv` that of the folder it lies in."""
+    source = source.resolve() if source.name in ("", "..") else source.absolute()
+    if source.is_dir():
+        return source.name
+    return source.parent.resolve().name if source.stem.lower() == "manifest" else source.stem

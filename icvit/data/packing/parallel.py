@@ -1,0 +1,29 @@
+"""Work spread over processes."""
+
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import BrokenExecutor
+from typing import TypeVar
+
+import joblib
+
+from icvit.errors import UserError
+
+Task = TypeVar("Task")
+Result = TypeVar("Result")
+
+MOST_WORKERS = 16  # by default; more mostly wait for the disk, and each may hold a shard in memory
+
+
+def in_parallel(work: Callable[[Task], Result], tasks: Sequence[Task], workers: int | None) -> Iterator[Result]:
+    """Results in the order of `tasks`. Workers are fresh processes, so a caller may hold threads or a GPU."""
+    count = min(joblib.cpu_count(), MOST_WORKERS) if workers is None else workers
+    if min(count, len(tasks)) <= 1:
+        yield from map(work, tasks)
+        return
+    pool = joblib.Parallel(count, return_as="generator", batch_size=1, max_nbytes=None, idle_worker_timeout=10)
+    try:
+        yield from pool(map(joblib.delayed(work), tasks))
+    except BrokenExecutor as error:
+        raise UserError(
+            "A packing process was killed, most likely for lack of memory. Run the command again with fewer --workers."
+        ) from error
