@@ -3,8 +3,11 @@
 import hashlib
 import io
 import json
+import math
+import operator
+import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from functools import lru_cache
 from typing import Self
 
@@ -19,6 +22,7 @@ from icvit.files import check_format
 
 FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
+SHARD_NAME = r"(train|val|test)-\d{6}"
 USER_COLUMN_PREFIX = "meta."  # the user's own columns are text, under this prefix
 INDEX_SCHEMA = pa.schema(
     {
@@ -73,6 +77,15 @@ class Manifest:
     width: tuple[int, int]
     format_version: int = FORMAT_VERSION
 
+    def __post_init__(self) -> None:
+        numbers = [value for channel in self.channels for value in astuple(channel)[1:]]
+        named = all(re.fullmatch(SHARD_NAME, shard.name) and shard.name[:-7] == shard.split for shard in self.shards)
+        counted = all(operator.index(shard.samples) > 0 < operator.index(shard.bytes) for shard in self.shards)
+        if not (self.shards and named and counted and numbers and all(map(math.isfinite, numbers))):
+            raise ValueError("its channels or shards are not valid")
+        if np.dtype(self.dtype).kind not in "uif":
+            raise ValueError(f"{self.dtype} is no type of pixel")
+
     @classmethod
     def load(cls, address: str) -> Self:
         try:
@@ -80,6 +93,7 @@ class Manifest:
             check_format(address, fields["format_version"], FORMAT_VERSION)
             fields["channels"] = [Channel(**channel) for channel in fields["channels"]]
             fields["shards"] = [Shard(**shard) for shard in fields["shards"]]
+            fields["height"], fields["width"] = tuple(fields["height"]), tuple(fields["width"])
             return cls(**fields)
         except (OSError, ValueError, KeyError, TypeError) as error:
             raise UserError(f"{address} is not a readable shard manifest ({error}). Pack the images again.") from error
@@ -96,6 +110,10 @@ def _npy_header(shape: tuple[int, ...], dtype: str) -> bytes:
     header = io.BytesIO()
     np.lib.format.write_array_header_1_0(header, {"descr": dtype, "fortran_order": False, "shape": shape})
     return header.getvalue()
+
+
+def is_valid(pixels: np.ndarray, nodata: float | None) -> np.ndarray:
+    return np.isfinite(pixels) if nodata is None else np.isfinite(pixels) & (pixels != pixels.dtype.type(nodata))
 
 
 def checksum(member: bytes) -> int:
@@ -118,7 +136,9 @@ def _read_index(index: str, shard: Shard, columns: list[str] | None) -> pa.Table
     try:
         file = pq.ParquetFile(pa.BufferReader(storage.read_all(index)), page_checksum_verification=True)
         table = file.read(columns, use_threads=False)
-    except (OSError, pa.ArrowException) as error:
+        if not all(file.schema_arrow.field(field.name).type == field.type for field in INDEX_SCHEMA):
+            raise ValueError("its columns have the wrong types")
+    except (OSError, ValueError, KeyError, pa.ArrowException) as error:
         raise UserError(f"{index} is not a readable shard index ({error}). Pack the images again.") from error
     require(
         len(table) == shard.samples,
@@ -195,13 +215,19 @@ class Source:
         return planes
 
     def read_valid(self, shard: int, slot: int, channels: Sequence[int]) -> np.ndarray:
-        """As `read`, in float32, with NaN for nodata."""
+        """As `read`, in float32, with NaN for nodata and infinities."""
         stored = self.read(shard, slot, channels)
         entry = self.manifest.shards[shard]
         nodata = _locations(self._index(entry), entry)["nodata"][slot]
-        if not np.isnan(nodata):
-            stored = np.where(stored == stored.dtype.type(nodata), np.float32("nan"), stored)
+        if stored.dtype.kind == "f" or not np.isnan(nodata):
+            stored = np.where(is_valid(stored, None if np.isnan(nodata) else nodata), stored, np.float32("nan"))
         return stored.astype(np.float32, copy=False)
+
+    def signatures(self, shard: int) -> list[bytes]:
+        """For each slot, bytes that are equal for samples with equal pixels, and for hardly any others."""
+        entry = self.manifest.shards[shard]
+        at = _locations(self._index(entry), entry)
+        return [row.tobytes() for row in np.hstack([at["checksums"], at["sizes"].astype(np.uint32)])]
 
     def _tar(self, shard: Shard) -> str:
         return f"{self.address}/{shard.name}.tar"

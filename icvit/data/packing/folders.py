@@ -5,7 +5,7 @@ import os
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
 
@@ -19,24 +19,9 @@ from icvit.data.packing.reader import open_images
 from icvit.data.packing.splits import split_named
 from icvit.errors import UserError, require
 
-PASSED_OVER = re.compile(
-    r"^\.|^(__MACOSX|@eaDir|\$RECYCLE\.BIN)$|(^|[_. -])thumb(s|nails?)?([_. -]|[0-9a-f]{8}-|$)", re.IGNORECASE
-)
-OTHER_IMAGE_SUFFIXES = (
-    ".czi",
-    ".nd2",
-    ".lif",
-    ".lsm",
-    ".oib",
-    ".ims",
-    ".dv",
-    ".svs",
-    ".ndpi",
-    ".qptiff",
-    ".bmp",
-    ".gif",
-    ".webp",
-)
+HIDDEN = re.compile(r"\.|(__MACOSX|@eaDir|\$RECYCLE\.BIN)$")
+THUMBNAIL = re.compile(r"(^|[/_. -])thumb(s|nails?)?([/_. -]|[0-9a-f]{8}-)", re.IGNORECASE)
+OTHER_FORMATS = (".czi", ".nd2", ".lif", ".lsm", ".oib", ".ims", ".svs", ".ndpi", ".qptiff", ".bmp", ".gif", ".webp")
 
 
 def list_image(path: Path) -> list[Entry]:
@@ -59,13 +44,19 @@ def list_folder(folder: Path, pattern: str | None = None) -> list[Entry]:
 
 def _image_paths(folder: Path) -> list[str]:
     paths = sorted(_walk(folder, "", frozenset()), key=_natural_order)
-    if other := [path for path in paths if path.lower().endswith(OTHER_IMAGE_SUFFIXES)]:
-        say(f"Passed over {len(other):,} files such as {other[0]}. Convert them to OME-TIFF to pack them.")
-        paths = [path for path in paths if not path.lower().endswith(OTHER_IMAGE_SUFFIXES)]
+    paths = _passing_over(paths, THUMBNAIL.search, "thumbnails")
+    paths = _passing_over(paths, lambda path: path.lower().endswith(OTHER_FORMATS), "files in other formats")
     require(paths, f"{folder} holds no images. icvit reads {', '.join(IMAGE_SUFFIXES)} and OME-Zarr.")
     for path in paths:
         require(not re.search("[\ud800-\udfff]", path), f"The name {path!a} in {folder} is not UTF-8. Rename it.")
     return paths
+
+
+def _passing_over(paths: list[str], unwanted: Callable[[str], object], what: str) -> list[str]:
+    kept = [path for path in paths if not unwanted(path)]
+    if len(kept) < len(paths):
+        say(f"Passed over {len(paths) - len(kept):,} {what}, such as {next(filter(unwanted, paths))}.")
+    return kept
 
 
 def _walk(folder: Path, prefix: str, above: frozenset[Path]) -> Iterator[str]:
@@ -74,11 +65,11 @@ def _walk(folder: Path, prefix: str, above: frozenset[Path]) -> Iterator[str]:
         return
     with os.scandir(folder) as children:
         for child in children:
-            if PASSED_OVER.search(child.name):
+            if HIDDEN.match(child.name):
                 continue
             if child.is_dir() and not ome_zarr.is_zarr(folder / child.name):
                 yield from _walk(folder / child.name, f"{prefix}{child.name}/", above | {real})
-            elif child.is_dir() or child.name.lower().endswith(IMAGE_SUFFIXES + OTHER_IMAGE_SUFFIXES):
+            elif child.is_dir() or child.name.lower().endswith(IMAGE_SUFFIXES + OTHER_FORMATS):
                 yield prefix + child.name
 
 
@@ -120,8 +111,7 @@ def _grouped(folder: Path, paths: list[str], pattern: str) -> list[tuple[str, En
     images = group_files(paths, compile_pattern(pattern))
     require(images, f"No file in {folder} fits --pattern {pattern}. They have names such as {paths[0]}.")
     used = {match.string for image in images.values() for match in image.values()}
-    if unused := [path for path in paths if path not in used]:
-        say(f"Passed over {len(unused):,} files that --pattern does not take, such as {unused[0]}.")
+    _passing_over(paths, lambda path: path not in used, "files that --pattern does not take")
     counts = Counter(channel for image in images.values() for channel in image)
     usual = {channel for channel, count in counts.items() if 2 * count >= len(images)}
     found = []

@@ -3,6 +3,7 @@
 from dataclasses import replace
 from pathlib import Path
 
+from icvit.console import say
 from icvit.data.packing.entries import Entry
 from icvit.data.packing.folders import list_folder, list_image
 from icvit.data.packing.manifests import TABLE_SUFFIXES, list_table
@@ -15,6 +16,9 @@ def list_source(
 ) -> list[Entry]:
     require(source.exists(), f"{source} does not exist. Name an image, a folder or a CSV manifest.")
     require(source.suffix.lower() not in (".xlsx", ".xls", ".ods"), f"{source} is a workbook. Save it as 'CSV UTF-8'.")
+    if not pattern and (source / "manifest.csv").is_file():  # without its splits, test images would go to train
+        source = source / "manifest.csv"
+        say(f"Following {source}.")
     is_table = source.is_file() and source.suffix.lower() in TABLE_SUFFIXES
     is_folder = source.is_dir() and not is_zarr(source)
     require(is_table or not (centres or remap), f"--crop and --remap need a table, and {source} is none. Name a CSV.")
@@ -22,9 +26,7 @@ def list_source(
     if is_table:
         entries = list_table(source, centres, remap)
     elif is_folder:
-        # Packing the images alone would drop the table's splits, and put test images in train.
-        table = source / "manifest.csv"
-        entries = list_table(table) if table.is_file() and not pattern else list_folder(source, pattern)
+        entries = list_folder(source, pattern)
     else:
         entries = list_image(source)
     return [replace(entry, group=_group_of(entry, group)) for entry in entries] if group else entries

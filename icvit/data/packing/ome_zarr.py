@@ -43,6 +43,9 @@ def _raster(folder: Path, part: str) -> Raster:
     attributes = _attributes(folder)
     pyramid = attributes["multiscales"][0]
     array = zarr.open_array(_below(folder, pyramid["datasets"][0]["path"]), mode="r")
+    require(
+        "pickle" not in str(array.metadata).lower(), "it is stored as pickles, which can run code. Save it with zstd."
+    )
     check_decodable(array.chunks, array.dtype)
     names = [axis["name"] if isinstance(axis, dict) else axis for axis in pyramid.get("axes", "tczyx")]
     axes = "".join(AXES.get(name.lower(), "Q") for name in names)

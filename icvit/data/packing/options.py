@@ -45,13 +45,13 @@ def parse_channels(typed: str | Sequence[str] | None) -> list[str]:
 
 def parse_reduce(typed: str | None) -> dict[str, str]:
     """`max` or `z=max,t=each` -> the mode of each axis."""
-    modes = {}
+    modes: dict[str, str] = {}
     for item in typed.lower().replace(" ", "").split(",") if typed else ():
         axis, _, mode = item.rpartition("=")
         require(axis in ("", "z", "t"), f"--reduce {typed}: '{axis}' is neither z nor t. Write it as z=max,t=each.")
         require(mode in REDUCTIONS, f"--reduce {typed}: '{mode}' is not a mode. {suggest(mode, REDUCTIONS)}")
         modes |= dict.fromkeys(axis.upper() or "ZT", mode)
-    return modes
+    return dict(sorted(modes.items()))
 
 
 def parse_split(typed: str | None) -> list[float]:

@@ -76,7 +76,7 @@ def blaming(origin: object) -> Iterator[None]:
     """Name `origin` in any failure. Decoders raise every kind of exception on damaged input."""
     try:
         yield
-    except (UnreadableError, MemoryError):
+    except UnreadableError:
         raise
     except UserError as error:
         raise UnreadableError(f"{origin}: {error}") from error

@@ -19,13 +19,13 @@ from icvit.data.packing.record import Record, record_path
 from icvit.data.packing.splits import assign_splits
 from icvit.data.packing.survey import common_layout, survey
 from icvit.data.packing.writer import Receipt, Task, earlier_receipt, shard_files, write_shard
-from icvit.data.shards import MANIFEST, Source
+from icvit.data.shards import MANIFEST, SHARD_NAME, Source
 from icvit.errors import UserError, require
 from icvit.files import write_text
 
 STAGING = ".packing"
 SKIPPED = "skipped.csv"
-OWN_FILE = re.compile(r"(train|val|test)-\d{6}\.tar|index/((train|val|test)-\d{6}\.parquet|record-\w{16}\.json)")
+OWN_FILE = re.compile(rf"{SHARD_NAME}\.tar|index/({SHARD_NAME}\.parquet|record-\w{{16}}\.json)")
 PROBLEMS_SHOWN = 20
 
 
@@ -44,7 +44,7 @@ def pack(
     stamps = _stamps(entries)
     record = Record(options) if overwrite else _existing_record(out, options)
     new = _not_yet_packed(entries, stamps, record, out, append)
-    if not new and (skip_bad or not record.skipped):
+    if not new:
         say(f"{out} is up to date.")
         return Source(str(out))
     new = assign_splits(new, options, _packed_groups(out) if record.shards else {})

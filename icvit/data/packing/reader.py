@@ -13,7 +13,7 @@ from icvit.data.packing import limits
 from icvit.data.packing.options import Options
 from icvit.data.packing.origins import Origin, blaming
 from icvit.data.packing.raster import Raster
-from icvit.data.packing.statistics import is_valid
+from icvit.data.shards import is_valid
 from icvit.errors import UserError, require
 
 AXES = "NTZCSYX"
@@ -49,7 +49,7 @@ def open_images(origins: Sequence[Origin], options: Options) -> Iterator[list["I
     with ExitStack() as stack:
         files = []
         for origin in origins:
-            stack.enter_context(blaming(origin))  # stays entered, as some damage shows only when the file closes
+            stack.enter_context(blaming(origin))  # stays entered, for failures on closing
             files.append([_Layer(origin, raster, options) for raster in stack.enter_context(origin.open())])
         files = [layers for layers in files if layers]
         require(len(set(map(len, files))) <= 1, "its channel files hold different numbers of series. List each alone.")
@@ -164,6 +164,11 @@ def _settle_axes(raster: Raster, stated: str | None) -> str:
     require(len(raster.shape) >= 2, f"{described}, which is no image. Save it with a height and a width.")
     grey_picture = raster.axes == "YXS" and raster.shape[-1] == 1  # it has no third axis to name
     if stated and len(stated) == len(raster.shape) and not grey_picture:
+        require(
+            "S" not in raster.axes or stated[raster.axes.index("S")] not in "YX",
+            f"{described} and it states its axes as {raster.axes.replace('S', 'C')}, against --axes {stated}. "
+            "Leave --axes out, or correct it.",
+        )
         return stated
     axes = "".join(
         axis if axis in "YX" or (size > 1 and axis in AXES) else "?" if size > 1 else "_"

@@ -5,11 +5,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from icvit.data.shards import is_valid
+
 BLOCK = 2**15  # pixels at a time, so that their float64 copy stays in the cache
-
-
-def is_valid(pixels: np.ndarray, nodata: float | None) -> np.ndarray:
-    return np.isfinite(pixels) if nodata is None else np.isfinite(pixels) & (pixels != pixels.dtype.type(nodata))
 
 
 def valid_values(plane: np.ndarray, nodata: float | None) -> np.ndarray:

@@ -4,7 +4,7 @@ import itertools
 import logging
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -25,17 +25,23 @@ LOST_PIXELS = re.compile(r"series|missing|corrupt|page offset|offset to first|fa
 
 @contextmanager
 def open_tiff(path: Path) -> Iterator[list[Raster]]:
-    with _refusing_damage(), TiffFile(path) as file:
-        require(file.series, "it holds no image. Copy it again.")
-        images = [series for series in file.series if not _is_preview(series)] or file.series
-        rasters = [
-            replace(_raster(file, series), part=f"s{number}" if len(images) > 1 else "")
-            for number, series in enumerate(images)
-            if _begins_in(file, series)
-        ]
-        # Arrays appended one by one may be channels, slices or separate images: the user has to say which.
-        alike = len({(raster.shape, raster.dtype) for raster in rasters}) == 1
-        yield [_stacked(rasters)] if len(rasters) > 1 and alike and _are_loose_planes(images) else rasters
+    with ExitStack() as stack:
+        with _refusing_damage():
+            rasters = _rasters(stack.enter_context(TiffFile(path)))
+        yield rasters
+
+
+def _rasters(file: TiffFile) -> list[Raster]:
+    require(file.series, "it holds no image. Copy it again.")
+    images = [series for series in file.series if not _is_preview(series)] or file.series
+    rasters = [
+        replace(_raster(file, series), part=f"s{number}" if len(images) > 1 else "")
+        for number, series in enumerate(images)
+        if _begins_in(file, series)
+    ]
+    # Arrays appended one by one may be channels, slices or separate images: the user has to say which.
+    alike = len({(raster.shape, raster.dtype) for raster in rasters}) == 1
+    return [_stacked(rasters)] if len(rasters) > 1 and alike and _are_loose_planes(images) else rasters
 
 
 @contextmanager
@@ -113,6 +119,7 @@ def _channel_names(file: TiffFile, series: TiffPageSeries) -> tuple[str, ...]:
     return ()
 
 
+@_refusing_damage()
 def _read_pages(series: TiffPageSeries, nodata: float | None, selection: Selection) -> np.ndarray:
     """A window of a compressed or scattered series. Only the strips or tiles that it touches are decoded."""
     page_shape = series.keyframe.shaped  # (separate samples, depth, height, width, interleaved samples)
@@ -160,8 +167,7 @@ def _decode_segment(page: Any, number: int) -> np.ndarray | None:
         require(offset == 0, "one of its strips or tiles is empty. Copy it again.")
         return None
     require(offset + size <= handle.size, "the file is cut short. Copy it again.")
-    handle.open()  # tifffile leaves the other files of a multi-file image closed
-    handle.seek(offset)
-    return page.keyframe.decode(
-        handle.read(size), number, jpegtables=page.jpegtables, jpegheader=page.keyframe.jpegheader
-    )[0]
+    with nullcontext(handle) if not handle.closed else Path(handle.path).open("rb") as file:  # of a multi-file image
+        file.seek(offset)
+        data = file.read(size)
+    return page.keyframe.decode(data, number, jpegtables=page.jpegtables, jpegheader=page.keyframe.jpegheader)[0]

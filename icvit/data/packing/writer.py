@@ -51,7 +51,8 @@ class Receipt:
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> Self:
         moments = [Moments(**channel) for channel in fields["moments"]]
-        return cls(**fields | {"moments": moments, "shard": fields["shard"] and Shard(**fields["shard"])})
+        fields = fields | {"moments": moments, "shard": fields["shard"] and Shard(**fields["shard"])}
+        return cls(**fields)
 
 
 class _Encoded(NamedTuple):

@@ -1,0 +1,57 @@
+"""A picture of packed samples, and of what pretraining makes of one."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+import torch
+from matplotlib.figure import Figure
+
+from icvit.data.scaling import standardize
+from icvit.data.shards import Source
+from icvit.data.views import AugmentConfig, draw_views, render
+from icvit.files import atomic
+
+SAMPLES, CHANNELS, VIEWS, SOURCES = 4, 16, 4, 12  # at most, to keep the sheet legible
+VIEW_SIZE = 128
+CROPS = {"global": (0.32, 1.0), "local": (0.05, 0.32)}  # shares of the image's area, as in DINOv2
+SHOWN_RANGE = (-2.0, 4.0)  # in standard deviations, the same for every cell so that they can be compared
+
+Row = tuple[str, list[tuple[str, np.ndarray]]]  # a caption, then titled (H, W) pictures
+
+
+def draw_contact_sheet(sources: Sequence[Source], path: Path) -> None:
+    rows = [row for source in sources[:SOURCES] for row in _rows(source, np.random.default_rng(0))]
+    columns = max(len(cells) for _, cells in rows)
+    figure = Figure(figsize=(1.3 * columns, 1.7 * len(rows)))
+    for band, (caption, cells) in zip(figure.subfigures(len(rows), squeeze=False).flat, rows, strict=True):
+        band.suptitle(caption[:150], x=0.005, ha="left", fontsize=8, parse_math=False)
+        for column, (title, picture) in enumerate(cells):
+            axes = band.add_axes(((column + 0.03) / columns, 0.03, 0.94 / columns, 0.72))
+            axes.imshow(picture, cmap="gray", vmin=SHOWN_RANGE[0], vmax=SHOWN_RANGE[1])
+            axes.set_title(title[:20], fontsize=7, pad=2, parse_math=False)
+            axes.set_axis_off()
+    with atomic(path) as partial:
+        figure.savefig(partial, format="png", dpi=110)
+
+
+def _rows(source: Source, rng: np.random.Generator) -> list[Row]:
+    """Some samples with their channels side by side, then views of the first channel of the last."""
+    table, channels = source.table("train" if source.count("train") else None), source.manifest.channels[:CHANNELS]
+    rows = []
+    for sample in table.take(rng.permutation(len(table))[:SAMPLES]).to_pylist():
+        image = source.read_valid(sample["shard"], sample["slot"], range(len(channels)))
+        step = max(max(image.shape[1:]) // 1024, 1)  # no cell shows more
+        image = image[:, ::step, ::step].copy()
+        zeros = standardize(image, channels)
+        caption = "   ".join(filter(None, (source.name, sample["label"], sample["id"])))
+        rows.append((caption, list(zip(source.channel_names, image, strict=False))))
+    return [*rows, (f"augmented views of {channels[0].name} above", _views(image[0], zeros[:1], rng))]
+
+
+def _views(plane: np.ndarray, zero: np.ndarray, rng: np.random.Generator) -> list[tuple[str, np.ndarray]]:
+    pixels, cells = torch.from_numpy(plane)[None, None], []
+    for kind, area in CROPS.items():
+        views = draw_views(rng, np.array([plane.shape]), zero[None], area, [0.5] * VIEWS, AugmentConfig())
+        cells += [(kind, view.numpy()) for view in render(pixels, views, VIEW_SIZE)[0, :, 0]]
+    return cells
