@@ -16,19 +16,26 @@ stderr = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_w
 stdout = Console(markup=False, highlight=False, emoji=False)
 
 
-def _speaks() -> bool:
+def speaks() -> bool:
+    """Only the first of several processes writes to the user."""
     return os.environ.get("RANK", "0") == "0"
 
 
 def say(message: str) -> None:
     """Tell the user something, once however many processes run."""
-    if _speaks():
+    if speaks():
         stderr.print(message)
 
 
 @contextmanager
-def progress(title: str, total: int, done: int = 0) -> Iterator[Callable[..., None]]:
-    """Yield `advance(count=1, note=None)`, which moves a bar on a terminal and prints an occasional line elsewhere."""
+def progress(title: str | None, total: int, done: int = 0) -> Iterator[Callable[..., None]]:
+    """Yield `advance(count=1, note=None)`, which moves a bar on a terminal and prints an occasional line elsewhere.
+
+    With no title, it shows nothing.
+    """
+    if title is None:
+        yield lambda count=1, note=None: None
+        return
     bar = Progress(
         TextColumn("{task.description}", markup=False),
         BarColumn(bar_width=20),
@@ -37,7 +44,7 @@ def progress(title: str, total: int, done: int = 0) -> Iterator[Callable[..., No
         TextColumn("{task.fields[note]}", markup=False),
         console=stderr,
         refresh_per_second=2,
-        disable=not (stderr.is_terminal and _speaks()),
+        disable=not (stderr.is_terminal and speaks()),
     )
     task_id = bar.add_task(title, total=total, completed=done, note="")
     task, last_line = bar.tasks[0], time.monotonic()

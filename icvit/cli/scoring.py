@@ -1,3 +1,40 @@
-import click
+"""The commands that score weights."""
 
-COMMANDS: list[click.Command] = []
+from typing import Any
+
+import click
+from rich.table import Table
+
+from icvit.cli import options
+from icvit.console import speaks, stdout
+
+
+@click.command(name="eval")
+@click.argument("protocol", type=click.Choice(["knn", "linear"]))
+@options.settings
+@click.option("--weights", multiple=True, required=True, metavar="W", help=f"{options.WEIGHTS_HELP} May be repeated.")
+@options.data
+@click.option("--split", type=click.Choice(["val", "test"]), default="test", show_default=True)
+@options.channels
+@options.as_json
+def evaluate(protocol: str, settings: tuple[str, ...], as_json: bool, **arguments: Any) -> None:
+    """Score weights on labelled images.
+
+    \b
+    Example:
+      icvit eval linear --weights runs/cells --data shards/cells
+    """
+    from icvit.jobs.evaluate import evaluate
+
+    results = evaluate(protocol, *settings, **arguments)
+    if as_json:
+        options.print_json(results[0] if len(results) == 1 else {"results": results})
+    elif speaks():
+        table = Table("weights", "source", "images", "accuracy", "macro F1", title=f"{protocol}, {arguments['split']}")
+        for result in results:
+            scores = (f"{result[name]:.1%}" for name in ("accuracy", "macro_f1"))
+            table.add_row(result["weights"], result["source"], str(result["samples"]), *scores)
+        stdout.print(table)
+
+
+COMMANDS = [evaluate]

@@ -1,0 +1,45 @@
+"""The commands that apply, describe and export weights."""
+
+from typing import Any
+
+import click
+
+from icvit.cli import options
+
+
+@click.command()
+@click.argument("weights", metavar="W")
+@click.option("--out", required=True, metavar="DIR", help="The folder to write.")
+@click.option("--format", type=click.Choice(["icvit"]), default="icvit", expose_value=False, help="What will load it.")
+@click.option("--size", type=int, metavar="N", help="Resize the position table for images of N pixels a side.")
+def export(**arguments: Any) -> None:
+    """Write a run's model, with its channels and statistics, as safetensors.
+
+    \b
+    Example:
+      icvit export runs/cells --out exports/cells
+    """
+    from icvit.jobs.export import export
+
+    export(**arguments)
+
+
+@click.command()
+@options.settings
+@click.option("--weights", required=True, metavar="W", help=options.WEIGHTS_HELP)
+@click.option("--data", required=True, metavar="D", help=options.DATA_HELP)
+@click.option("--out", required=True, metavar="FILE.parquet", help="The table to write.")
+@options.channels
+def embed(settings: tuple[str, ...], **arguments: Any) -> None:
+    """Write a row of features for every image.
+
+    \b
+    Example:
+      icvit embed --weights runs/cells --data shards/cells --out cells.parquet
+    """
+    from icvit.jobs.embed import embed
+
+    embed(*settings, **arguments)
+
+
+COMMANDS = [export, embed]

@@ -1,0 +1,97 @@
+"""Batches from worker processes to the device, and what the batches of every task share."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Generic, TypeVar
+
+import numpy as np
+import torch
+from einops import reduce
+from torch import Tensor
+from torch.utils._pytree import tree_map, tree_map_only
+from torch.utils.data import DataLoader, Dataset
+
+from icvit.data.order import Sample, SampleOrder, Stream, generator
+from icvit.data.scaling import Normalization, standardize
+from icvit.data.shards import Source
+from icvit.errors import UserError
+
+Batch = TypeVar("Batch")
+
+
+@dataclass
+class DataConfig:
+    weights: dict[str, float] = field(default_factory=dict)  # source name -> its part of the mix; default: by size
+    normalize: Normalization = "dataset"  # z-score by the train split's statistics, or each plane by its own
+
+
+def stream(make: Callable[[int], Batch], numbers: range, workers: int, device: torch.device) -> Iterator[Batch]:
+    """`make(number)` for each number in order, computed ahead by `workers` processes, with its tensors on `device`."""
+    loader = DataLoader(
+        _Calls(make),
+        batch_size=None,
+        sampler=numbers,
+        collate_fn=_unchanged,
+        num_workers=workers,
+        pin_memory=device.type == "cuda",
+        generator=torch.Generator(),  # so that starting the workers leaves the global generator alone
+    )
+    for batch in loader:
+        if isinstance(batch, UserError):
+            raise batch
+        yield tree_map_only(Tensor, lambda tensor: tensor.to(device, non_blocking=True), batch)
+
+
+class _Calls(Dataset[Any], Generic[Batch]):
+    def __init__(self, make: Callable[[int], Batch]) -> None:
+        self.make = make
+
+    def __getitem__(self, number: int) -> Batch | UserError:
+        try:
+            return self.make(number)
+        except UserError as error:  # handed over as a value: the DataLoader would put a traceback in its message
+            return error
+
+
+def _unchanged(batch: Batch) -> Batch:
+    return batch
+
+
+class TrainingSamples:
+    """The train splits of several sources as one endless sequence of groups."""
+
+    def __init__(
+        self, sources: Sequence[Source], shares: np.ndarray, normalize: Normalization, seed: int, group_size: int
+    ) -> None:
+        self.sources, self.normalize, self.seed, self.group_size = sources, normalize, seed, group_size
+        self.order = SampleOrder(sources, shares, seed)
+
+    def group(self, number: int) -> tuple[list[Sample], np.random.Generator]:
+        """A group's samples, and the generator of everything that is random about them."""
+        samples = self.order.between(number * self.group_size, (number + 1) * self.group_size)
+        return samples, generator(self.seed, Stream.GROUP, number)
+
+    def read(self, sample: Sample, channels: Sequence[int], view_size: int) -> tuple[np.ndarray, np.ndarray]:
+        """Standardised (C, H, W) planes, and (C,) where a stored 0 lies in them."""
+        source = self.sources[sample.source]
+        planes = source.read_valid(sample.shard, sample.slot, channels)
+        statistics = [source.manifest.channels[channel] for channel in channels]
+        zeros = standardize(planes, statistics if self.normalize == "dataset" else None)
+        # Crops of a huge image are shrunk anyway. Averaging it down to 2-4 view sizes first bounds a batch's memory.
+        if (factor := min(planes.shape[1:]) // (2 * view_size)) > 1:
+            height, width = (side - side % factor for side in planes.shape[1:])
+            planes = reduce(planes[:, :height, :width], "c (h p) (w q) -> c h w", "mean", p=factor, q=factor)
+        return planes, zeros
+
+
+def pad_and_stack(images: Sequence[np.ndarray]) -> Tensor:
+    """Images of (C, H, W) with any H and W -> (B, C, H, W), each in the top left corner of a canvas of zeros."""
+    canvas = np.zeros((len(images), *np.max([image.shape for image in images], axis=0)), np.float32)
+    for slot, image in zip(canvas, images, strict=True):
+        slot[:, : image.shape[1], : image.shape[2]] = image
+    return torch.from_numpy(canvas)
+
+
+def concatenate(groups: Sequence[Batch]) -> Batch:
+    """Join tuples of tensors along their first axis."""
+    return tree_map(lambda *tensors: torch.cat(tensors), *groups)

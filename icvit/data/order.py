@@ -1,0 +1,97 @@
+"""Which sample a run sees at position p: a function of the seed and p alone, so that resuming needs no state."""
+
+from collections.abc import Mapping, Sequence
+from enum import IntEnum
+from typing import NamedTuple
+
+import numpy as np
+
+from icvit.data.shards import Source
+from icvit.errors import UserError, require, suggest
+
+WINDOW_SHARDS = 4  # samples are shuffled within this many shards at a time, which keeps reads local
+
+
+class Stream(IntEnum):
+    """What random numbers are drawn for. Each purpose has its own, so that none shifts another."""
+
+    SHARDS = 0
+    WINDOW = 1
+    GROUP = 2
+    STEP = 3
+    HOLDOUT = 4
+
+
+def generator(seed: int, stream: Stream, *place: int) -> np.random.Generator:
+    return np.random.default_rng(np.random.SeedSequence(seed, spawn_key=(stream, *place)))
+
+
+class Sample(NamedTuple):
+    source: int
+    shard: int
+    slot: int
+
+
+def source_shares(sources: Sequence[Source], weights: Mapping[str, float]) -> np.ndarray:
+    """Each source's share of a run: by size, unless the user gave weights."""
+    names = [source.name for source in sources]
+    for source in sources:
+        require(source.count("train"), f"{source.name} has no rows in the train split. Leave it out, or mark some.")
+    for name, weight in weights.items():
+        if name not in names:
+            raise UserError(f"data.weights names '{name}', which is not a source. {suggest(name, names)}")
+        require(weight > 0, f"data.weights.{name} must be above 0. To leave a source out, drop its --data.")
+    missing = [name for name in names if name not in weights]
+    require(not (weights and missing), f"data.weights must name every source or none. Add {', '.join(missing)}.")
+    amounts = np.array([weights.get(source.name, source.count("train")) for source in sources], dtype=np.float64)
+    return amounts / amounts.sum()
+
+
+class SampleOrder:
+    """An endless mix of the sources' train splits. Each source is seen whole before any of it repeats."""
+
+    def __init__(self, sources: Sequence[Source], shares: np.ndarray, seed: int) -> None:
+        self.shares = shares
+        self.passes = [_Passes(source, number, seed) for number, source in enumerate(sources)]
+
+    def between(self, start: int, stop: int) -> list[Sample]:
+        """The samples at positions start to stop - 1.
+
+        Draw k of a source is due at time (k + 1/2) / share, and draws are made in order of time. So every stretch
+        of a run has the stated shares, and position p is within len(sources) / 2 of time p.
+        """
+        margin = len(self.shares)
+        first = np.ceil(np.maximum(start - margin, 0) * self.shares - 0.5).astype(np.int64)
+        last = np.ceil((stop + margin) * self.shares - 0.5).astype(np.int64)
+        sources = np.repeat(np.arange(margin), last - first)
+        draws = np.concatenate([np.arange(low, high) for low, high in zip(first, last, strict=True)])
+        due = np.argsort((draws + 0.5) / self.shares[sources], kind="stable")[start - first.sum() :][: stop - start]
+        return [self.passes[source].draw(k) for source, k in zip(sources[due], draws[due].tolist(), strict=True)]
+
+
+class _Passes:
+    """One source's samples, pass after pass: shards shuffled, then samples shuffled within a window of shards."""
+
+    def __init__(self, source: Source, number: int, seed: int) -> None:
+        self.number, self.seed = number, seed
+        self.counts = np.array([shard.samples * (shard.split == "train") for shard in source.manifest.shards])
+        self.length = int(self.counts.sum())
+        self.window = range(0)  # the draws that `shards` and `slots` cover
+
+    def draw(self, k: int) -> Sample:
+        if k not in self.window:
+            self._open_window(k)
+        place = k - self.window.start
+        return Sample(self.number, int(self.shards[place]), int(self.slots[place]))
+
+    def _open_window(self, k: int) -> None:
+        visit, place = divmod(k, self.length)
+        order = generator(self.seed, Stream.SHARDS, self.number, visit).permutation(np.flatnonzero(self.counts))
+        window = int(np.searchsorted(self.counts[order].cumsum(), place, side="right")) // WINDOW_SHARDS
+        shards = order[window * WINDOW_SHARDS :][:WINDOW_SHARDS]
+        counts = self.counts[shards]
+        shuffle = generator(self.seed, Stream.WINDOW, self.number, visit, window).permutation(counts.sum())
+        self.shards = np.repeat(shards, counts)[shuffle]
+        self.slots = np.concatenate([np.arange(count) for count in counts])[shuffle]
+        start = visit * self.length + int(self.counts[order[: window * WINDOW_SHARDS]].sum())
+        self.window = range(start, start + len(shuffle))

@@ -1,0 +1,101 @@
+"""Several processes as one. With a single process every function here does nothing."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from icvit.errors import require
+
+
+@dataclass(frozen=True)
+class BatchLayout:
+    """How a global batch is split: over processes, then into micro-batches, which are made of whole groups.
+
+    Whatever couples samples is decided within a group, so the update does not depend on the split.
+    """
+
+    batch_size: int
+    group_size: int
+    accumulate: int = 1
+    processes: int = 1
+    rank: int = 0
+
+    def __post_init__(self) -> None:
+        groups = self.batch_size // self.group_size
+        fitting = [count for count in range(1, groups + 1) if groups % (count * self.accumulate) == 0]
+        require(
+            self.processes in fitting,
+            f"batch_size={self.batch_size} is {groups} groups of {self.group_size}, which do not split evenly over "
+            f"{self.processes} processes with accumulate={self.accumulate}. "
+            + (f"Process counts that fit: {', '.join(map(str, fitting))}. Or change" if fitting else "Change")
+            + " batch_size, group_size or accumulate.",
+        )
+
+    def groups(self, step: int) -> list[range]:
+        """This process's micro-batches, as ranges of group numbers counted from the start of the run."""
+        per_step = self.batch_size // self.group_size
+        size = per_step // (self.processes * self.accumulate)
+        first = step * per_step + self.rank * self.accumulate * size
+        return [range(first + index * size, first + (index + 1) * size) for index in range(self.accumulate)]
+
+
+@contextmanager
+def process_group(device: torch.device) -> Iterator[None]:
+    """Join the processes that torchrun started, if it did."""
+    if int(os.environ.get("WORLD_SIZE", "1")) == 1 or dist.is_initialized():
+        yield
+        return
+    dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
+    try:
+        yield
+    finally:
+        dist.destroy_process_group()
+
+
+def rank() -> int:
+    return dist.get_rank() if dist.is_initialized() else 0
+
+
+def world_size() -> int:
+    return dist.get_world_size() if dist.is_initialized() else 1
+
+
+def barrier() -> None:
+    if world_size() > 1:
+        dist.barrier()
+
+
+def total(values: Tensor) -> Tensor:
+    """The sum over processes."""
+    if world_size() > 1:
+        values = values.clone()
+        dist.all_reduce(values)
+    return values
+
+
+def logsumexp(values: Tensor) -> Tensor:
+    """The log of the sum of exponentials over processes."""
+    if world_size() == 1:
+        return values
+    peak = values.clone()
+    dist.all_reduce(peak, dist.ReduceOp.MAX)
+    return total((values - peak).exp()).log() + peak
+
+
+def concatenate(rows: Tensor) -> Tensor:
+    """Every process's rows, in rank order. Their counts may differ."""
+    if world_size() == 1:
+        return rows
+    counts = torch.zeros(world_size(), dtype=torch.int64, device=rows.device)
+    counts[rank()] = len(rows)
+    lengths = total(counts).tolist()
+    padded = rows.new_zeros(max(lengths), *rows.shape[1:])
+    padded[: len(rows)] = rows
+    parts = [torch.empty_like(padded) for _ in lengths]
+    dist.all_gather(parts, padded)
+    return torch.cat([part[:length] for part, length in zip(parts, lengths, strict=True)])

@@ -1,0 +1,95 @@
+"""A frozen model applied to the images of one source."""
+
+from collections.abc import Callable, Iterator, Sequence
+
+import pyarrow as pa
+import torch
+from torch import Tensor
+
+from icvit import distributed, hardware
+from icvit.data.images import Images
+from icvit.data.shards import Channel, Source
+from icvit.errors import require
+from icvit.evaluation.config import EmbedConfig
+from icvit.models.vit import ViT
+from icvit.weights.description import Description
+
+Outputs = dict[str, Tensor]  # `features` (n, G, F), where G is 1 or the number of channels
+
+CPU_BATCH_VALUES = 2**21  # of tokens times width; larger batches fall out of the cache and run slower
+
+
+class Encoder:
+    def __init__(
+        self,
+        model: ViT,
+        description: Description,
+        source: Source,
+        channels: Sequence[str],
+        statistics: Sequence[Channel] | None,
+        config: EmbedConfig,
+    ) -> None:
+        self.model, self.description, self.source, self.config = model, description, source, config
+        self.channels, self.statistics = list(channels), statistics
+        self.device = next(model.parameters()).device
+        self.precision = hardware.pick_precision(config.precision, self.device)
+        backbone = description.backbone
+        self.size = config.input.size or backbone.image_size
+        self.tokens = backbone.grid(self.size, "input.size") ** 2 + 1
+        require(config.features.blocks <= backbone.depth, f"features.blocks can be at most {backbone.depth}.")
+        if backbone.in_channels > 1:
+            known = description.sources[0].channel_names
+            unknown = [name for name in channels if name not in known]
+            require(not unknown, f"This early-fusion model reads {', '.join(known)}, and not {', '.join(unknown)}.")
+            self.slots = [known.index(name) for name in channels]
+
+    def __call__(self, images: Tensor) -> Outputs:
+        """Standardised (B, C, H, W) -> outputs."""
+        if (slots := self.description.backbone.in_channels) > 1:
+            images = fill_absent_channels(images, self.slots, slots)
+        return {"features": self.model.features(images, self.config.features.blocks, self.config.features.mean_patch)}
+
+    def run(self, rows: pa.Table, advance: Callable[[int], None] | None = None) -> Outputs:
+        """The outputs for `rows` of the source's table, in their order, on the CPU of every process."""
+        share = -(-len(rows) // distributed.world_size())
+        mine = rows.slice(min(distributed.rank() * share, len(rows)), share)
+        parts = []
+        for outputs in self.batches(mine if len(mine) else rows.slice(0, 1)):  # an idle process still needs the shapes
+            parts.append(outputs)
+            if advance:
+                advance(len(outputs["features"]) * distributed.world_size())
+        joined = {name: torch.cat([part[name] for part in parts])[: len(mine)] for name in parts[0]}
+        return {name: distributed.concatenate(values).cpu() for name, values in joined.items()}
+
+    def batches(self, rows: pa.Table) -> Iterator[Outputs]:
+        """The outputs for `rows`, batch by batch, on the device."""
+        config, backbone, planes = self.config, self.description.backbone, len(self.channels)
+        images = Images(
+            self.source,
+            rows,
+            self.source.channel_indices(self.channels),
+            self.statistics,
+            self.size,
+            config.input.fit,
+            config.input.interpolation,
+        )
+        batch_size = config.batch_size
+        if self.device.type == "cpu":
+            batch_size = min(batch_size, max(1, CPU_BATCH_VALUES // (planes * self.tokens * backbone.width)))
+        compiled = hardware.should_compile(config.compile, self.device, len(rows) * planes * backbone.flop(self.tokens))
+        workers = hardware.pick_workers(config.workers, self.device)
+        for batch in images.batches(batch_size, workers, self.device):
+            with torch.no_grad(), hardware.autocast(self.device, self.precision), hardware.compiling(compiled):
+                outputs = self(batch.to(hardware.weight_dtype(self.precision)))
+            yield {name: values.float() for name, values in outputs.items()}
+
+    def join_channels(self, features: Tensor) -> Tensor:
+        """(n, G, F) -> (n, G * F), or (n, F) for their mean."""
+        return features.mean(dim=1) if self.config.features.channels == "mean" else features.flatten(1)
+
+
+def fill_absent_channels(images: Tensor, slots: Sequence[int], count: int) -> Tensor:
+    """For early fusion: (B, k, H, W) -> (B, count, H, W). Absent channels are 0, and the others make up for them."""
+    filled = images.new_zeros(len(images), count, *images.shape[2:])
+    filled[:, slots] = images * (count / len(slots))
+    return filled

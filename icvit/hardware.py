@@ -1,0 +1,126 @@
+"""The device, its number format, its allocator and the compiler."""
+
+import ctypes
+import functools
+import os
+import platform
+import shutil
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Literal, ParamSpec, TypeVar
+
+import torch
+from torch import Tensor
+
+from icvit.errors import require
+
+Precision = Literal["auto", "bf16", "fp16", "fp32", "fp64"]
+DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32, "fp64": torch.float64}
+
+# Compiling takes about a minute and saves a share of every step; below this much work (in FLOP) it does not repay.
+COMPILE_BREAK_EVEN = {"cpu": 1e14, "cuda": 1e16}
+
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
+
+
+def pick_device() -> torch.device:
+    """This process's GPU, or the CPU where there is none. CUDA_VISIBLE_DEVICES= hides the GPUs."""
+    if not torch.cuda.is_available():
+        keep_freed_memory()
+        return torch.device("cpu")
+    device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", "0")) % torch.cuda.device_count())
+    torch.cuda.set_device(device)
+    return device
+
+
+def keep_freed_memory() -> None:
+    """Make glibc reuse freed blocks. By default each large tensor is mapped afresh, and pays a fault per page."""
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_max = -1, -4  # from malloc.h
+        libc = ctypes.CDLL(None)
+        libc.mallopt(mmap_max, 0)
+        libc.mallopt(trim_threshold, -1)
+
+
+def pick_precision(precision: Precision, device: torch.device) -> Precision:
+    """`auto` is bf16 where the hardware multiplies it natively, else fp16 on a GPU and fp32 on a CPU."""
+    if precision != "auto":
+        return precision
+    if device.type == "cuda":
+        return "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"
+    return "bf16" if torch.cpu._is_avx512_bf16_supported() else "fp32"
+
+
+def weight_dtype(precision: Precision) -> torch.dtype:
+    return torch.promote_types(DTYPES[precision], torch.float32)
+
+
+def autocast(device: torch.device, precision: Precision) -> torch.autocast:
+    half = precision in ("bf16", "fp16")
+    return torch.autocast(device.type, DTYPES[precision] if half else torch.bfloat16, enabled=half)
+
+
+def widen(values: Tensor) -> Tensor:
+    """At least float32: for softmaxes, norms and losses."""
+    return values.to(torch.promote_types(values.dtype, torch.float32))
+
+
+def matmul_dtype(values: Tensor) -> torch.dtype:
+    """The dtype that a matrix product of `values` runs in."""
+    device = values.device.type
+    return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else values.dtype
+
+
+def cpu_count() -> int:
+    """The cores allotted to this process, which under Slurm are fewer than the machine's."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return max(1, cores // int(os.environ.get("LOCAL_WORLD_SIZE", "1")))
+
+
+def pick_workers(workers: int | None, device: torch.device) -> int:
+    """Loader processes. On a CPU they compete with training for cores, so there are few or none."""
+    if workers is not None:
+        return workers
+    return min(8, cpu_count() - 1) if device.type == "cuda" else cpu_count() // 16
+
+
+def should_compile(setting: Literal["auto", "true", "false"], device: torch.device, flop: float) -> bool:
+    """Whether to compile work of `flop` operations on this process."""
+    compiler = os.environ.get("CC", "gcc") if device.type == "cuda" else os.environ.get("CXX", "g++")
+    available = shutil.which(compiler) is not None
+    if device.type == "cuda":
+        available = available and torch.utils._triton.has_triton()
+    require(available or setting != "true", f"compile=true needs {compiler}, and Triton on a GPU. Use compile=auto.")
+    return setting == "true" or (setting == "auto" and available and flop > COMPILE_BREAK_EVEN[device.type])
+
+
+_compiling = ContextVar("compiling", default=False)
+
+
+@contextmanager
+def compiling(enabled: bool) -> Iterator[None]:
+    """Within this block, `compilable` functions run compiled, or do not."""
+    token = _compiling.set(enabled)
+    try:
+        yield
+    finally:
+        _compiling.reset(token)
+
+
+def compilable(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+    """Marks a hot function. Compiling a block once, for all depths, takes far less time than a whole model."""
+
+    @functools.cache
+    def compiled() -> Callable[Arguments, Result]:
+        # One graph per role (teacher, student), crop size and count of kept paths: more than the default allows.
+        torch._dynamo.config.recompile_limit = 64
+        return torch.compile(function, dynamic=False, fullgraph=True)
+
+    @functools.wraps(function)
+    def call(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
+        use_compiled = not torch.compiler.is_compiling() and _compiling.get()
+        return (compiled() if use_compiled else function)(*args, **kwargs)
+
+    return call

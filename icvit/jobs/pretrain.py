@@ -1,0 +1,113 @@
+"""`icvit pretrain`: a ViT from unlabelled images, by self-distillation on single channels."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from icvit import config as configs
+from icvit import distributed, hardware
+from icvit.console import say
+from icvit.data.loader import TrainingSamples
+from icvit.data.multicrop import MultiCropBatches
+from icvit.data.order import source_shares
+from icvit.data.paths import drop_rates
+from icvit.data.shards import Source
+from icvit.errors import require
+from icvit.evaluation.config import EmbedConfig
+from icvit.evaluation.encoder import Encoder
+from icvit.evaluation.monitor import KnnMonitor
+from icvit.jobs.runs import RunRequest, announce, batch_layout, take_architecture
+from icvit.jobs.shards import open_sources
+from icvit.models.vit import ViT
+from icvit.tasks.distillation import Distillation
+from icvit.tasks.distillation_config import PretrainConfig
+from icvit.training.run import Run
+from icvit.weights.description import Description, TrainedSource
+from icvit.weights.store import Weights, header, load_weights
+
+MONITOR_PLANES_PER_IMAGE = 0.1  # keeps the running k-NN to a few percent of a run's time
+
+
+def pretrain(*settings: str, data: Sequence[str | Path], out: str | Path, weights: str | Path | None = None) -> Path:
+    """Start or resume the run in `out`. `settings` are presets, YAML files and `key=value` pairs."""
+    configs.load(PretrainConfig, settings)  # a typo should not wait for the data to be packed
+    device = hardware.pick_device()
+    with distributed.process_group(device):
+        sources = open_sources([str(address) for address in data])
+        start = load_weights(weights) if weights else None
+        request = RunRequest(PretrainConfig, settings, sources, start, Path(out).expanduser())
+        config = request.config(PretrainConfig, lambda config: _resolve(config, request, sources, start))
+        if not request.finished(config):
+            _train(request, config, sources, start, device)
+    return request.run.folder
+
+
+def _resolve(config: PretrainConfig, request: RunRequest, sources: Sequence[Source], start: Weights | None) -> None:
+    fused = config.channels.most(sources) if config.channels.mode == "fused" else 1
+    if start:
+        take_architecture(config, request.record["settings"], start)
+        require(config.model.in_channels == fused, f"{start.address} and channels.mode disagree on early fusion.")
+    config.model.in_channels = fused
+    config.resolve(sum(source.count("train") for source in sources))
+
+
+def _train(
+    request: RunRequest, config: PretrainConfig, sources: Sequence[Source], start: Weights | None, device: torch.device
+) -> None:
+    shares = source_shares(sources, config.data.weights)
+    batches = pretraining_batches(config, sources, shares)
+    torch.manual_seed(config.seed)
+    backbone = ViT(config.model)
+    if start:
+        start.load_backbone(backbone)
+    task = Distillation(config, backbone).to(device)
+    recipe = {
+        "job": "pretrain",
+        "objective": _objective(config),
+        "steps": config.steps,
+        "batch_size": config.batch_size,
+    }
+    description = Description(config.model, config.data.normalize, [TrainedSource.of(s) for s in sources], recipe)
+    say(
+        f"Pretraining a ViT of {sum(p.numel() for p in backbone.parameters()) / 1e6:.1f}M parameters with "
+        f"{recipe['objective']}, on 2 crops of {config.model.image_size} px and {config.crops.local_count} of "
+        f"{config.crops.local_size} px."
+    )
+    announce(config, sources, shares)
+    monitor = _monitor(task.teacher.backbone, description, sources if config.eval_every else [], config, request.run)
+    cost = config.flop_per_image(batches.most_channels // config.model.in_channels)
+    request.train(task, config, device, batches, monitor, header(description, "task.teacher.backbone."), cost)
+
+
+def pretraining_batches(config: PretrainConfig, sources: Sequence[Source], shares: np.ndarray) -> MultiCropBatches:
+    layout = batch_layout(config)
+    return MultiCropBatches(
+        TrainingSamples(sources, shares, config.data.normalize, config.seed, layout.group_size),
+        layout,
+        config.channels,
+        config.crops,
+        config.augment,
+        config.masks if config.loss.patch else None,
+        config.model.image_size,
+        config.model.patch_size,
+        drop_rates(config.drop_path, config.model.depth, config.drop_path_uniform),
+    )
+
+
+def _objective(config: PretrainConfig) -> str:
+    return "DINO" if not config.loss.patch else "DINOv2" if config.loss.koleo else "iBOT"
+
+
+def _monitor(
+    teacher: ViT, description: Description, sources: Sequence[Source], config: PretrainConfig, run: Run
+) -> KnnMonitor:
+    settings = EmbedConfig(workers=config.workers, precision=config.precision, compile="false")
+    by_dataset = config.data.normalize == "dataset"
+    encoders = [
+        Encoder(teacher, description, s, s.channel_names, s.manifest.channels if by_dataset else None, settings)
+        for s in sources
+    ]
+    planes = int(MONITOR_PLANES_PER_IMAGE * (config.steps or 0) * config.batch_size)
+    return KnnMonitor(encoders, planes, config.seed, next((row for row in run.metrics() if row["step"] == 0), {}))

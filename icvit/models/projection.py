@@ -1,0 +1,53 @@
+"""The projection head of DINO, iBOT and DINOv2."""
+
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from icvit.errors import require
+from icvit.hardware import compilable, widen
+from icvit.models.vit import init_linear_layers
+
+
+@dataclass
+class HeadConfig:
+    prototypes: int = 65536
+    hidden: int = 2048
+    bottleneck: int = 256
+    shared: bool = True  # one head for cls and patch tokens, or one each
+    learn_gain: bool = True  # with a fixed gain the logits are cosines
+    freeze: float = 0.01  # share of the run during which the prototypes stay fixed
+
+    def __post_init__(self) -> None:
+        for key in ("prototypes", "hidden", "bottleneck"):
+            require(getattr(self, key) >= 2, f"head.{key} must be at least 2, got {getattr(self, key)}.")
+        require(0 <= self.freeze <= 1, f"head.freeze is a share of the run, from 0 to 1; got {self.freeze}.")
+
+
+class ProjectionHead(nn.Module):
+    """Logits are `head(features) @ head.prototypes().T`. The loss forms them, a few rows at a time."""
+
+    def __init__(self, width: int, config: HeadConfig) -> None:
+        super().__init__()
+        self.mlp = nn.Sequential(
+            nn.Linear(width, config.hidden),
+            nn.GELU(),
+            nn.Linear(config.hidden, config.hidden),
+            nn.GELU(),
+            nn.Linear(config.hidden, config.bottleneck),
+        )
+        init_linear_layers(self.mlp)
+        bound = config.bottleneck**-0.5
+        self.directions = nn.Parameter(torch.empty(config.prototypes, config.bottleneck).uniform_(-bound, bound))
+        self.gain = nn.Parameter(torch.ones(config.prototypes, 1), requires_grad=config.learn_gain)
+
+    def forward(self, features: Tensor) -> Tensor:
+        """(n, D) -> (n, bottleneck), of length one."""
+        return F.normalize(widen(self.mlp(features)), dim=-1)
+
+    @compilable
+    def prototypes(self) -> Tensor:
+        """(K, bottleneck), weight-normalised."""
+        return self.directions * (self.gain / torch.linalg.vector_norm(self.directions, dim=1, keepdim=True))

@@ -1,0 +1,1 @@
+model: {width: 768, depth: 12, heads: 12, patch_size: 14}

@@ -1,0 +1,1 @@
+model: {width: 1024, depth: 24, heads: 16, patch_size: 16}

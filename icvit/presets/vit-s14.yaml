@@ -1,0 +1,1 @@
+model: {width: 384, depth: 12, heads: 6, patch_size: 14}

@@ -1,0 +1,78 @@
+"""The settings of `icvit pretrain`. The defaults are DINOv2 on a ViT-S/16."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from icvit.data.loader import DataConfig
+from icvit.data.masks import MaskConfig
+from icvit.data.multicrop import GLOBAL_CROPS, ChannelConfig, CropConfig
+from icvit.data.views import AugmentConfig
+from icvit.errors import require
+from icvit.models.config import ViTConfig
+from icvit.models.projection import HeadConfig
+from icvit.training.config import TrainingConfig
+
+
+@dataclass
+class LossConfig:
+    cls: float = 1.0  # these three weigh the terms of the loss
+    patch: float = 1.0  # 0 also turns masking off
+    koleo: float = 0.1
+    targets: Literal["sinkhorn", "centering"] = "sinkhorn"
+    centre_momentum: float = 0.9
+    student_temperature: float = 0.1
+
+    def __post_init__(self) -> None:
+        require(min(self.cls, self.patch, self.koleo) >= 0, "loss.cls, loss.patch and loss.koleo cannot be negative.")
+        require(0 <= self.centre_momentum <= 1, f"loss.centre_momentum must be in 0 to 1, got {self.centre_momentum}.")
+        require(self.student_temperature > 0, "loss.student_temperature must be above 0.")
+
+
+@dataclass
+class TeacherConfig:
+    momentum: tuple[float, float] = (0.992, 1.0)  # at the start and at the end
+    temperature: tuple[float, float] = (0.04, 0.07)  # before and after its warm-up
+    temperature_warmup: float = 0.3  # share of the run
+
+    def __post_init__(self) -> None:
+        require(
+            all(0 <= value <= 1 for value in self.momentum), f"teacher.momentum must be in 0 to 1: {self.momentum}."
+        )
+        require(min(self.temperature) > 0, f"teacher.temperature must be above 0, got {self.temperature}.")
+        require(0 <= self.temperature_warmup <= 1, "teacher.temperature_warmup is a share of the run, from 0 to 1.")
+
+
+@dataclass
+class PretrainConfig(TrainingConfig):
+    model: ViTConfig = field(default_factory=ViTConfig)
+    drop_path: float = 0.1
+    drop_path_uniform: bool = True  # the same rate in every block, or rising from 0 to the rate
+    head: HeadConfig = field(default_factory=HeadConfig)
+    loss: LossConfig = field(default_factory=LossConfig)
+    teacher: TeacherConfig = field(default_factory=TeacherConfig)
+    data: DataConfig = field(default_factory=DataConfig)
+    channels: ChannelConfig = field(default_factory=ChannelConfig)
+    crops: CropConfig = field(default_factory=CropConfig)
+    augment: AugmentConfig = field(default_factory=AugmentConfig)
+    masks: MaskConfig = field(default_factory=MaskConfig)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require(0 <= self.drop_path < 1, f"drop_path must be at least 0 and below 1, got {self.drop_path}.")
+
+    def resolve(self, train_rows: int) -> None:
+        super().resolve(train_rows)
+        if self.crops.local_size is None:
+            side = self.model.image_size // self.model.patch_size
+            self.crops.local_size = max(1, round(side * 3 / 7)) * self.model.patch_size
+        self.model.grid(self.crops.local_size, "crops.local_size")
+        require(
+            not self.loss.koleo or (self.group_size or 0) >= 2,
+            "KoLeo needs a neighbour for every image. Use a batch_size and group_size of 2 or more, or loss.koleo=0.",
+        )
+
+    def flop_per_image(self, channels: int) -> float:
+        """Roughly, in the backbone: the teacher's forward pass, and the student's forward and backward passes."""
+        sizes = self.model.image_size, self.crops.local_size or 0
+        whole, local = (self.model.flop(1 + channels * (size // self.model.patch_size) ** 2) for size in sizes)
+        return 4 * GLOBAL_CROPS * whole + 3 * self.crops.local_count * local

@@ -1,0 +1,84 @@
+"""The settings that every training run has."""
+
+import math
+from dataclasses import dataclass, field
+from typing import Literal
+
+from icvit.errors import require
+from icvit.hardware import Precision
+
+MAX_GROUP_SIZE = 16
+
+
+@dataclass
+class OptimizerConfig:
+    lr: float | None = None  # the peak rate; null scales base_lr to the batch size
+    base_lr: float = 4e-3
+    base_batch: int = 1024
+    lr_scaling: Literal["sqrt", "linear"] = "sqrt"
+    final_lr: float = 1e-6
+    warmup: float = 0.1  # share of the run
+    weight_decay: tuple[float, float] = (0.04, 0.4)  # at the start and at the end
+    betas: tuple[float, float] = (0.9, 0.999)
+    layer_decay: float = 0.9  # each block trains at this share of the next one's rate
+    patch_lr: float = 0.2  # a further factor on the patch embedding's rate
+    clip: float | None = 3.0  # the greatest gradient norm
+    clip_each: Literal["model", "module", "tensor"] = "module"  # what one norm covers
+
+    def __post_init__(self) -> None:
+        for key in ("lr", "base_lr", "base_batch", "layer_decay", "clip"):
+            value = getattr(self, key)
+            require(value is None or value > 0, f"optimizer.{key} must be above 0, got {value}.")
+        require(0 <= self.warmup <= 1, f"optimizer.warmup is a share of the run, from 0 to 1; got {self.warmup}.")
+        require(all(0 <= beta < 1 for beta in self.betas), f"optimizer.betas must be in 0 to 1, got {self.betas}.")
+        require(
+            min(*self.weight_decay, self.final_lr, self.patch_lr) >= 0,
+            "optimizer.weight_decay, final_lr and patch_lr cannot be negative.",
+        )
+
+    def peak_lr(self, batch_size: int) -> float:
+        ratio = batch_size / self.base_batch
+        return self.lr or self.base_lr * (math.sqrt(ratio) if self.lr_scaling == "sqrt" else ratio)
+
+
+@dataclass
+class TrainingConfig:
+    steps: int | None = None  # of steps and epochs, the later one given wins; steps=0 saves the untrained model
+    epochs: float | None = 100  # passes over the train rows of all sources
+    batch_size: int = 128  # global: over all processes and micro-batches
+    accumulate: int = 1  # micro-batches a step on each process
+    group_size: int | None = None  # samples that share KoLeo, mask and drop path draws; null is up to 16
+    seed: int = 0
+    workers: int | None = None  # loader processes; null follows the allotted cores
+    precision: Precision = "auto"
+    compile: Literal["auto", "true", "false"] = "auto"  # auto: where a compiler exists and the run repays it
+    log_every: int = 20
+    checkpoint_every: int = 1000
+    eval_every: int | None = None  # steps between scores on validation rows; null is 5 times a run, 0 is never
+    optimizer: OptimizerConfig = field(default_factory=OptimizerConfig)
+
+    def __post_init__(self) -> None:
+        for key in ("batch_size", "accumulate", "group_size", "log_every", "checkpoint_every"):
+            value = getattr(self, key)
+            require(value is None or value >= 1, f"{key} must be at least 1, got {value}.")
+        for key in ("steps", "epochs", "seed", "workers", "eval_every"):
+            require((getattr(self, key) or 0) >= 0, f"{key} cannot be negative, got {getattr(self, key)}.")
+        require(self.steps is not None or self.epochs is not None, "Set steps or epochs.")
+        require(
+            self.batch_size % (self.group_size or 1) == 0,
+            f"batch_size ({self.batch_size}) must be a multiple of group_size ({self.group_size}).",
+        )
+
+    def resolve(self, train_rows: int) -> None:
+        """Fill in the values that follow from the data and the batch size."""
+        if self.steps is None:
+            self.steps = math.ceil((self.epochs or 0) * train_rows / self.batch_size)
+        self.epochs = None
+        if self.group_size is None:
+            # At least two groups, so that a run can move to two processes; never a lone sample, if it can be helped.
+            limit = min(MAX_GROUP_SIZE, self.batch_size // max(2, self.accumulate))
+            sizes = [size for size in range(2, limit + 1) if self.batch_size // self.accumulate % size == 0]
+            self.group_size = max(sizes, default=max(1, self.batch_size // self.accumulate))
+        if self.eval_every is None:
+            self.eval_every = math.ceil(self.steps / 5)
+        self.optimizer.lr = self.optimizer.peak_lr(self.batch_size)

@@ -1,0 +1,79 @@
+"""AdamW with its schedules, clipping and loss scaling. No step makes the host wait for the device."""
+
+from collections import defaultdict
+
+import torch
+from torch import Tensor, nn
+
+from icvit.training.config import OptimizerConfig
+from icvit.training.schedules import cosine, warmup_cosine
+from icvit.training.task import ParameterRule, Task
+
+
+class Optimizer:
+    def __init__(self, task: Task, config: OptimizerConfig, peak_lr: float, steps: int, scale_loss: bool) -> None:
+        self.config, self.peak_lr, self.steps = config, peak_lr, steps
+        self.parameters = {name: value for name, value in task.named_parameters() if value.requires_grad}
+        alike: dict[tuple[ParameterRule, bool], list[nn.Parameter]] = defaultdict(list)
+        self.clipped_together: dict[str, list[nn.Parameter]] = defaultdict(list)
+        for name, parameter in self.parameters.items():
+            rule = task.rule(name)
+            alike[rule, parameter.ndim > 1].append(parameter)  # biases, norms and LayerScale are not decayed
+            unit = {"model": "", "module": rule.module, "tensor": name}[config.clip_each]
+            self.clipped_together[unit].append(parameter)
+        groups = [{"params": values, "rule": rule, "decayed": decayed} for (rule, decayed), values in alike.items()]
+        self.adamw = torch.optim.AdamW(groups, betas=config.betas, fused=True)
+        self.scaler = torch.amp.GradScaler(next(task.parameters()).device.type, enabled=scale_loss)
+
+    def learning_rate(self, step: int) -> float:
+        warmup_steps = round(self.config.warmup * self.steps)
+        return warmup_cosine(self.peak_lr, self.config.final_lr, step, warmup_steps, self.steps)
+
+    def backward(self, loss: Tensor) -> None:
+        self.scaler.scale(loss).backward()
+
+    def step(self, step: int, loss: Tensor) -> tuple[Tensor, Tensor]:
+        """Update the weights, unless the loss or a gradient is not finite. Returns (applied, gradient norm)."""
+        rate, decay = self.learning_rate(step), cosine(*self.config.weight_decay, step, self.steps)
+        for group in self.adamw.param_groups:
+            group["lr"] = rate * group["rule"].lr_scale * (step >= group["rule"].frozen_steps)
+            group["weight_decay"] = decay * group["decayed"]
+        self.scaler.unscale_(self.adamw)
+        norm = self._clip()
+        applied = norm.isfinite() & loss.isfinite()
+        self.adamw.found_inf = (~applied).float()  # type: ignore[attr-defined]  # the fused kernel's skip flag
+        self.adamw.step()
+        self.scaler.update()
+        self.adamw.zero_grad()
+        return applied, norm
+
+    def _clip(self) -> Tensor:
+        """Clip each unit's gradients, and return the norm of all before clipping."""
+        norms = []
+        for parameters in self.clipped_together.values():
+            if gradients := [parameter.grad for parameter in parameters if parameter.grad is not None]:
+                norms.append(nn.utils.get_total_norm(gradients, foreach=True))
+                if self.config.clip is not None:
+                    nn.utils.clip_grads_with_norm_(parameters, self.config.clip, norms[-1], foreach=True)
+        return torch.stack(norms).norm()
+
+    def state(self) -> dict[str, Tensor]:
+        """Tensors by parameter name, so that a checkpoint does not depend on how parameters are grouped."""
+        tensors = {
+            f"{key}.{name}": value
+            for name, parameter in self.parameters.items()
+            for key, value in self.adamw.state.get(parameter, {}).items()
+        }
+        scaler = {f"scaler.{key}": torch.tensor(value) for key, value in self.scaler.state_dict().items()}
+        return tensors | scaler
+
+    def load_state(self, tensors: dict[str, Tensor]) -> None:
+        scaler = {}
+        for full_name, value in tensors.items():
+            key, name = full_name.split(".", 1)
+            if key == "scaler":
+                scaler[name] = value.item()
+            else:
+                self.adamw.state[self.parameters[name]][key] = value.to(self.parameters[name].device, copy=True)
+        if scaler:
+            self.scaler.load_state_dict(scaler)

@@ -1,0 +1,71 @@
+"""A run folder: config.yaml, run.json, metrics.jsonl and checkpoints."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from icvit import tensorfile
+from icvit.errors import UserError
+from icvit.files import check_format, write_text
+
+FORMAT_VERSION = 1
+KEPT_CHECKPOINTS = 2
+
+
+class Run:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.config_file = folder / "config.yaml"
+        self.record_file = folder / "run.json"
+        self.metrics_file = folder / "metrics.jsonl"
+
+    def exists(self) -> bool:
+        return self.record_file.is_file()
+
+    def owns(self, path: Path) -> bool:
+        """Whether `path` may lie in the folder of a new run: hidden, or left by a start that was cut off."""
+        started = self.metrics_file.exists() and self.metrics_file.stat().st_size == 0
+        return path.name.startswith(".") or (started and path in (self.metrics_file, self.config_file))
+
+    def create(self, config_yaml: str, record: dict[str, Any]) -> None:
+        """`record` is what a resume must find unchanged. It is written last, and marks the folder as a run."""
+        write_text(self.metrics_file, "")
+        write_text(self.config_file, config_yaml)
+        write_text(self.record_file, json.dumps({"format_version": FORMAT_VERSION, **record}, indent=1))
+
+    def record(self) -> dict[str, Any]:
+        try:
+            record: dict[str, Any] = json.loads(self.record_file.read_bytes())
+        except ValueError as error:
+            raise UserError(f"{self.record_file} is damaged ({error}). Restore it, or use another --out.") from error
+        check_format(self.record_file, record["format_version"], FORMAT_VERSION)
+        return record
+
+    def checkpoints(self) -> list[Path]:
+        """Oldest first."""
+        return sorted((self.folder / "checkpoints").glob("step-*.safetensors"))
+
+    def last_step(self) -> int | None:
+        """The steps taken by the newest checkpoint, if there is one."""
+        checkpoints = self.checkpoints()
+        return int(checkpoints[-1].stem.removeprefix("step-")) if checkpoints else None
+
+    def save_checkpoint(self, step: int, tensors: dict[str, Tensor], header: dict[str, Any]) -> None:
+        path = self.folder / "checkpoints" / f"step-{step:09d}.safetensors"
+        tensorfile.write(path, tensors, {**header, "step": step})
+        for old in [*self.checkpoints()[:-KEPT_CHECKPOINTS], *path.parent.glob(".*")]:  # dotted: cut off by a kill
+            old.unlink()
+
+    def metrics(self) -> list[dict[str, Any]]:
+        lines = self.metrics_file.read_text(encoding="utf-8").split("\n") if self.metrics_file.exists() else [""]
+        return [json.loads(line) for line in lines[:-1]]  # the last is empty, or was cut off by a kill
+
+    def log(self, row: dict[str, Any]) -> None:
+        with self.metrics_file.open("a", encoding="utf-8") as file:
+            file.write(json.dumps(row) + "\n")
+
+    def forget_after(self, step: int) -> None:
+        """Drop the rows of steps that are about to be trained again."""
+        write_text(self.metrics_file, "".join(json.dumps(row) + "\n" for row in self.metrics() if row["step"] <= step))

@@ -1,0 +1,65 @@
+"""One optimiser step: precision, accumulation and gradient exchange."""
+
+from collections.abc import Sequence
+from contextlib import nullcontext
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from icvit import distributed, hardware, tensorfile
+from icvit.training.config import TrainingConfig
+from icvit.training.optimizer import Optimizer
+from icvit.training.task import Task
+
+
+class Stepper:
+    """Takes optimiser steps on a task, whose weights it moves to the device."""
+
+    def __init__(self, task: Task, config: TrainingConfig, device: torch.device, compiled: bool) -> None:
+        self.device, self.compiled = device, compiled
+        self.precision = hardware.pick_precision(config.precision, device)
+        self.task = task.to(device, hardware.weight_dtype(self.precision))
+        peak_lr = config.optimizer.peak_lr(config.batch_size)
+        self.optimizer = Optimizer(task, config.optimizer, peak_lr, config.steps or 0, self.precision == "fp16")
+        self.failures = torch.zeros((), dtype=torch.int64, device=device)  # steps in a row that were not finite
+        self.model: nn.Module = task
+        if distributed.world_size() > 1:
+            self.model = DistributedDataParallel(
+                task, broadcast_buffers=False, find_unused_parameters=task.leaves_parameters_unused
+            )
+
+    def __call__(self, micro_batches: Sequence[Any], step: int) -> dict[str, Tensor]:
+        """One step. Returns the scalars to log, still on the device."""
+        scalars: dict[str, Tensor] = {}
+        with hardware.compiling(self.compiled):
+            with torch.no_grad(), hardware.autocast(self.device, self.precision):
+                prepared = self.task.prepare(micro_batches, step)
+            for number, batch in enumerate(prepared, start=1):
+                for name, value in self._accumulate(batch, len(prepared), sync=number == len(prepared)).items():
+                    scalars[name] = scalars.get(name, 0) + value.detach() / len(prepared)
+            loss = distributed.total(scalars["loss"])  # so that all processes skip a bad step together
+            applied, norm = self.optimizer.step(step, loss)
+            self.task.after_step(step, applied)
+        # In fp16, gradients overflow whenever the scaler tries a larger scale. That is no failure.
+        failed = ~loss.isfinite() if self.precision == "fp16" else ~applied
+        self.failures = (self.failures + 1) * failed
+        return scalars | {"grad_norm": norm, "skipped": ~applied}
+
+    def _accumulate(self, batch: Any, count: int, sync: bool) -> dict[str, Tensor]:
+        hold_back = isinstance(self.model, DistributedDataParallel) and not sync
+        with self.model.no_sync() if hold_back else nullcontext():  # type: ignore[operator]
+            with hardware.autocast(self.device, self.precision):
+                loss, scalars = self.model(batch)
+            self.optimizer.backward(loss / count)
+        return {"loss": loss, **scalars}
+
+    def state(self) -> dict[str, Tensor]:
+        parts = {"task": self.task.state_dict(), "optimizer": self.optimizer.state()}
+        return {f"{part}.{name}": value for part, tensors in parts.items() for name, value in tensors.items()}
+
+    def load(self, checkpoint: Path) -> None:
+        self.task.load_state_dict(tensorfile.read_tensors(checkpoint, "task."))
+        self.optimizer.load_state(tensorfile.read_tensors(checkpoint, "optimizer."))

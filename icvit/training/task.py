@@ -1,0 +1,38 @@
+"""What the loop asks of the thing that it trains."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from torch import Tensor, nn
+
+
+class ParameterRule(NamedTuple):
+    """How one parameter is optimised."""
+
+    module: str  # parameters of one module are clipped together
+    lr_scale: float = 1.0
+    frozen_steps: int = 0  # its rate is 0 until then
+
+
+class Task(nn.Module):
+    """`forward(prepared)` returns a micro-batch's mean loss, and named scalars to log."""
+
+    leaves_parameters_unused = False  # true if some steps give a trainable parameter no gradient
+
+    def rule(self, parameter_name: str) -> ParameterRule:
+        raise NotImplementedError
+
+    def prepare(self, micro_batches: Sequence[Any], step: int) -> Sequence[Any]:
+        """The work without gradients that must see the whole step. Returns one argument of `forward` each."""
+        return micro_batches
+
+    def after_step(self, step: int, applied: Tensor) -> None:
+        """Runs after the optimiser. `applied` is false if the step was skipped for not being finite."""
+
+    def report(self) -> dict[str, float]:
+        """Figures about the latest step that are too slow to compute at every one."""
+        return {}
+
+    def concern(self, row: dict[str, float]) -> str | None:
+        """What a row of metrics says is going wrong, in words."""
+        return None

@@ -1,0 +1,1 @@
+"""Trained models with everything needed to apply them: architecture, channels, statistics and classes."""

@@ -1,0 +1,79 @@
+"""Which of a model's trained sources new data belongs to, and so how it is scaled."""
+
+import json
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from icvit.data.shards import MANIFEST, Channel, Source
+from icvit.errors import UserError, require, suggest
+from icvit.weights.description import Description, TrainedSource
+
+
+class Scaling(NamedTuple):
+    statistics: list[Channel] | None  # None scales each plane by its own
+    origin: str  # where they come from, for the record
+
+
+def match_source(description: Description, channels: Sequence[str], chosen: str | None) -> TrainedSource | None:
+    """The trained source that has these channels. Where several have, the user must have `chosen`."""
+    fitting = [source for source in description.sources if set(channels) <= set(source.channel_names)]
+    if chosen is not None:
+        named = {source.name: source for source in description.sources}
+        require(chosen in named, f"source={chosen} is not a source of these weights. {suggest(chosen, named)}")
+        missing = [name for name in channels if name not in named[chosen].channel_names]
+        require(not missing, f"source={chosen} has no channel {', '.join(missing)}. Choose channels with --channels.")
+        return named[chosen]
+    fitting = [source for source in fitting if len(source.channels) == len(channels)] or fitting
+    require(
+        len(fitting) <= 1,
+        f"The channels {', '.join(channels)} fit several sources of these weights, each with its own scaling. "
+        f"Choose one: {' or '.join(f'source={source.name}' for source in fitting)}.",
+    )
+    return fitting[0] if fitting else None
+
+
+def own_source(description: Description, source: Source) -> str | None:
+    """The name under which the model was trained on this very data, if it was."""
+    same = [trained.name for trained in description.sources if trained.channels == source.manifest.channels]
+    return same[0] if same else None
+
+
+def choose_scaling(
+    description: Description, source: Source, channels: Sequence[str], stats: str | None, chosen: str | None
+) -> Scaling | None:
+    """`stats` if the user gave it, else as in training. None if the weights do not say how to scale these channels."""
+    if stats == "per-image" or (stats is None and description.normalize == "per-image"):
+        return Scaling(None, "per-image")
+    if stats == "data":
+        return Scaling(_pick(source.manifest.channels, channels, source.name), "data")
+    if stats is not None:
+        return Scaling(_pick(read_statistics(Path(stats).expanduser()), channels, stats), stats)
+    trained = match_source(description, channels, chosen)
+    # Equal names in another dtype are in other units, and unnamed channels (c0, c1, ...) are equal by chance.
+    if trained is None or (chosen is None and trained.dtype != source.manifest.dtype):
+        return None
+    return Scaling(_pick(trained.channels, channels, trained.name), f"weights:{trained.name}")
+
+
+def read_statistics(path: Path) -> list[Channel]:
+    """From a shard folder, its manifest, or the output of `icvit inspect --json`."""
+    try:
+        content = json.loads((path / MANIFEST if path.is_dir() else path).read_bytes())
+        (only,) = content.get("sources", [content])
+        return [
+            Channel(row["name"], float(row["mean"]), float(row["std"]), row.get("min", 0), row.get("max", 0))
+            for row in only["channels"]
+        ]
+    except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
+        raise UserError(
+            f"stats={path} is not `data`, `per-image`, a shard folder, or a JSON file that lists one source's "
+            f"`channels`, each with a name, mean and std ({error})."
+        ) from error
+
+
+def _pick(statistics: Sequence[Channel], names: Sequence[str], origin: str) -> list[Channel]:
+    known = {channel.name: channel for channel in statistics}
+    for name in names:
+        require(name in known, f"{origin} has no statistics for the channel '{name}'. {suggest(name, known)}")
+    return [known[name] for name in names]

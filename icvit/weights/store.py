@@ -1,0 +1,85 @@
+"""Weights on disk: in a run's checkpoints, or exported."""
+
+import hashlib
+import json
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+
+from icvit import tensorfile
+from icvit.console import say
+from icvit.errors import require
+from icvit.models.vit import ViT
+from icvit.training.run import Run
+from icvit.weights.description import Description
+from icvit.weights.strict import load_strictly
+
+EXPORT_FILE = "model.safetensors"
+
+
+@dataclass(frozen=True)
+class Weights:
+    address: str
+    description: Description
+    tensors: dict[str, Tensor]
+    step: int | None = None  # of the run, when they were saved
+
+    def model(self) -> ViT:
+        """The model as it was trained, in evaluation mode."""
+        model = ViT(self.description.backbone)
+        load_strictly(model, self.tensors, self.address)
+        return model.eval()
+
+    def load_backbone(self, backbone: ViT) -> None:
+        """Start `backbone` from these weights, whatever its image size."""
+        load_strictly(backbone, self.resized(backbone.config.image_size, "model.image_size").tensors, self.address)
+
+    def resized(self, size: int, key: str) -> Self:
+        """The same model with its position table made for `size` pixels, which the user set as `key`."""
+        self.description.backbone.grid(size, key)
+        backbone = self.model()
+        table = torch.cat([backbone.pos_embed[:, :1], backbone.positions(size, size)[None]], dim=1).detach()
+        description = replace(self.description, backbone=replace(self.description.backbone, image_size=size))
+        return replace(self, description=description, tensors=self.tensors | {"pos_embed": table})
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Changes with any tensor, and with whatever decides how they are applied."""
+        digest = hashlib.sha256(json.dumps(self.description.to_json() | {"recipe": None}, sort_keys=True).encode())
+        for name, tensor in sorted(self.tensors.items()):
+            digest.update(name.encode())
+            digest.update(tensor.flatten().view(torch.uint8).numpy().data)
+        return digest.hexdigest()[:16]
+
+    def save(self, folder: Path) -> None:
+        tensorfile.write(folder / EXPORT_FILE, self.tensors, header(self.description, "") | {"step": self.step})
+
+
+def header(description: Description, prefix: str) -> dict[str, Any]:
+    """The header that makes a file loadable as weights: those of its tensors whose names start with `prefix`."""
+    return {"description": description.to_json(), "prefix": prefix}
+
+
+def load_weights(address: str | Path) -> Weights:
+    """From a run, an export, or one of their safetensors files."""
+    path = _locate(Path(address).expanduser())
+    found = tensorfile.read_header(path)
+    description = Description.from_json(found["description"])
+    if (found["step"] or 0) < description.recipe.get("steps", 0) and Run(Path(address)).exists():
+        say(f"Using {address} as it was at step {found['step']} of {description.recipe['steps']}.")
+    return Weights(str(address), description, tensorfile.read_tensors(path, found["prefix"]), found["step"])
+
+
+def _locate(path: Path) -> Path:
+    require(path.exists(), f"{path} does not exist. Give a run or an export as weights.")
+    if path.is_file():
+        return path
+    if (run := Run(path)).exists():
+        require(run.checkpoints(), f"The run {path} has no checkpoint yet. Wait for one, or lower checkpoint_every.")
+        return run.checkpoints()[-1]
+    require((path / EXPORT_FILE).is_file(), f"{path} is neither a run nor an export: it has no {EXPORT_FILE}.")
+    return path / EXPORT_FILE
