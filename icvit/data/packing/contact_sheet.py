@@ -36,9 +36,10 @@ def draw_contact_sheet(sources: Sequence[Source], path: Path) -> None:
 
 
 def _rows(source: Source, rng: np.random.Generator) -> list[Row]:
-    """Some samples with their channels side by side, then views of the first channel of the last."""
+    """Some samples with their channels side by side, then views of the plane with the most contrast."""
     table, channels = source.table("train" if source.count("train") else None), source.manifest.channels[:CHANNELS]
-    rows = []
+    rows: list[Row] = []
+    planes: list[tuple[np.ndarray, float, str]] = []
     for sample in table.take(rng.permutation(len(table))[:SAMPLES]).to_pylist():
         image = source.read_valid(sample["shard"], sample["slot"], range(len(channels)))
         step = max(max(image.shape[1:]) // 1024, 1)  # no cell shows more
@@ -46,12 +47,14 @@ def _rows(source: Source, rng: np.random.Generator) -> list[Row]:
         zeros = standardize(image, channels)
         caption = "   ".join(filter(None, (source.name, sample["label"], sample["id"])))
         rows.append((caption, list(zip(source.channel_names, image, strict=False))))
-    return [*rows, (f"augmented views of {channels[0].name} above", _views(image[0], zeros[:1], rng))]
+        planes += zip(image, zeros, (f"{channel.name} in {sample['id']}" for channel in channels), strict=True)
+    plane, zero, name = max(planes, key=lambda candidate: candidate[0].std())
+    return [*rows, (f"augmented views of {name}", _views(plane, zero, rng))]
 
 
-def _views(plane: np.ndarray, zero: np.ndarray, rng: np.random.Generator) -> list[tuple[str, np.ndarray]]:
+def _views(plane: np.ndarray, zero: float, rng: np.random.Generator) -> list[tuple[str, np.ndarray]]:
     pixels, cells = torch.from_numpy(plane)[None, None], []
     for kind, area in CROPS.items():
-        views = draw_views(rng, np.array([plane.shape]), zero[None], area, [0.5] * VIEWS, AugmentConfig())
+        views = draw_views(rng, np.array([plane.shape]), np.array([[zero]]), area, [0.5] * VIEWS, AugmentConfig())
         cells += [(kind, view.numpy()) for view in render(pixels, views, VIEW_SIZE)[0, :, 0]]
     return cells

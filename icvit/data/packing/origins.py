@@ -38,7 +38,7 @@ class File:
         files = sorted(filter(Path.is_file, path.rglob("*"))) if path.is_dir() else [path]
         try:
             return ",".join(f"{status.st_size}:{status.st_mtime_ns}" for status in map(os.stat, files))
-        except OSError:  # opening it will say why
+        except (OSError, ValueError):  # opening it will say why
             return "unreadable"
 
     @contextmanager

@@ -5,6 +5,7 @@ from concurrent.futures import BrokenExecutor
 from typing import TypeVar
 
 import joblib
+from threadpoolctl import threadpool_limits
 
 from icvit.errors import UserError
 
@@ -18,7 +19,8 @@ def in_parallel(work: Callable[[Task], Result], tasks: Sequence[Task], workers: 
     """Results in the order of `tasks`. Workers are fresh processes, so a caller may hold threads or a GPU."""
     count = min(joblib.cpu_count(), MOST_WORKERS) if workers is None else workers
     if min(count, len(tasks)) <= 1:
-        yield from map(work, tasks)
+        with threadpool_limits(1):  # as joblib does in its workers: threads slow down products this small
+            yield from map(work, tasks)
         return
     pool = joblib.Parallel(count, return_as="generator", batch_size=1, max_nbytes=None, idle_worker_timeout=10)
     try:

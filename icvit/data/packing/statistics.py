@@ -8,6 +8,7 @@ import numpy as np
 from icvit.data.shards import is_valid
 
 BLOCK = 2**15  # pixels at a time, so that their float64 copy stays in the cache
+ONES = np.ones(BLOCK)
 
 
 def valid_values(plane: np.ndarray, nodata: float | None) -> np.ndarray:
@@ -33,7 +34,7 @@ class Moments:
         for start in range(0, values.size, BLOCK):
             block = values[start : start + BLOCK].astype(np.float64)
             block -= low  # a large offset would swallow the variance
-            total += float(block.sum())
+            total += float(block @ ONES[: block.size])  # faster than sum()
             squares += float(block @ block)
         self.merge(Moments(values.size, low + total / values.size, squares - total * total / values.size, low, high))
 

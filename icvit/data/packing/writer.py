@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import os
 import sys
 import tarfile
 from collections.abc import Iterable, Iterator, Sequence
@@ -80,8 +81,9 @@ def write_shard(task: Task) -> Receipt:
     receipt, saved = Receipt(task.key, [Moments() for _ in task.layout.names]), task.folder / f"{task.name}.json"
     saved.unlink(missing_ok=True)
     tar, index = shard_files(task.folder, task.name)
-    with atomic(tar) as partial, partial.open("wb", buffering=2**20) as file:
+    with atomic(tar) as partial, partial.open("wb", buffering=2**16) as file:
         rows = _write_tar(file, _shuffled(task, receipt), task.layout.names)
+    _drop_from_page_cache(tar)
     if rows:
         _write_index(index, rows)
         content = [[value for column, value in row.items() if column not in ("offsets", "sizes")] for row in rows]
@@ -89,6 +91,13 @@ def write_shard(task: Task) -> Receipt:
         receipt.heights, receipt.widths = (_span(row[side] for row in rows) for side in ("height", "width"))
     write_text(saved, json.dumps(asdict(receipt)))
     return receipt
+
+
+def _drop_from_page_cache(path: Path) -> None:
+    """The next shard then reuses these pages, which costs the kernel far less than finding fresh ones."""
+    if hasattr(os, "posix_fadvise"):
+        with path.open("rb") as file:
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
 def _span(values: Iterable[int]) -> list[int]:
