@@ -128,9 +128,8 @@ def scaling(scratch: Path) -> None:
         folder = write_images(scratch / str(count), count, (3, 32, 32))[0].parent
         before = sum(os.times()[2:4])  # the CPU time of children is steadier than the clock
         seconds, peak = timed(lambda out, folder=folder: icvit_shards(folder, out), scratch)
-        print(
-            f"{count:,} images of 3 x 32 x 32: {seconds:.1f} s, {sum(os.times()[2:4]) - before:.1f} CPU s, {peak:.0f} MB"
-        )
+        cpu = sum(os.times()[2:4]) - before
+        print(f"{count:,} images of 3 x 32 x 32: {seconds:.1f} s, {cpu:.1f} CPU s, {peak:.0f} MB")
 
 
 def scene(scratch: Path) -> None:
