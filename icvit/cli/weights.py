@@ -42,4 +42,21 @@ def embed(settings: tuple[str, ...], **arguments: Any) -> None:
     embed(*settings, **arguments)
 
 
-COMMANDS = [export, embed]
+@click.command()
+@click.argument("path")
+@click.option("--checksums", is_flag=True, help="For shards: read and verify every sample.")
+@click.option("--sheet", metavar="FILE.png", help="For shards: draw some samples, and augmented views of one.")
+@options.as_json
+def inspect(as_json: bool, **arguments: Any) -> None:
+    """Describe shards, weights or a run.
+
+    \b
+    Example:
+      icvit inspect shards/cells --sheet cells.png
+    """
+    from icvit.jobs.inspect import inspect, print_report
+
+    (options.print_json if as_json else print_report)(inspect(**arguments))
+
+
+COMMANDS = [inspect, export, embed]

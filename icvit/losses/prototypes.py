@@ -83,7 +83,7 @@ class _CrossEntropy(torch.autograd.Function):
         return loss * unit
 
     @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         student_grad, prototypes_grad, unit = ctx.saved_tensors
         return student_grad * (upstream * unit), prototypes_grad * (upstream * unit), None, None, None
 

@@ -44,4 +44,4 @@ class Description:
             TrainedSource(**source | {"channels": [Channel(**channel) for channel in source["channels"]]})
             for source in fields["sources"]
         ]
-        return cls(**fields | {"backbone": config.restore(ViTConfig, fields["backbone"]), "sources": sources})
+        return cls(config.restore(ViTConfig, fields["backbone"]), fields["normalize"], sources, fields["recipe"])

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from matplotlib.figure import Figure
 
+from icvit.data.multicrop import CropConfig
 from icvit.data.scaling import standardize
 from icvit.data.shards import Source
 from icvit.data.views import AugmentConfig, draw_views, render
@@ -14,7 +15,7 @@ from icvit.files import atomic
 
 SAMPLES, CHANNELS, VIEWS, SOURCES = 4, 16, 4, 12  # at most, to keep the sheet legible
 VIEW_SIZE = 128
-CROPS = {"global": (0.32, 1.0), "local": (0.05, 0.32)}  # shares of the image's area, as in DINOv2
+CROPS = {"global": CropConfig.global_area, "local": CropConfig.local_area}
 SHOWN_RANGE = (-2.0, 4.0)  # in standard deviations, the same for every cell so that they can be compared
 
 Row = tuple[str, list[tuple[str, np.ndarray]]]  # a caption, then titled (H, W) pictures

@@ -25,7 +25,7 @@ from icvit.files import write_text
 
 STAGING = ".packing"
 SKIPPED = "skipped.csv"
-OWN_FILE = re.compile(rf"{SHARD_NAME}\.tar|index/({SHARD_NAME}\.parquet|record-\w{{16}}\.json)")
+OWN_FILE = re.compile(rf"{SHARD_NAME}\.tar|index/({SHARD_NAME}\.parquet|_record-\w{{16}}\.json)")
 PROBLEMS_SHOWN = 20
 
 

@@ -63,4 +63,4 @@ class Record:
 
 def record_path(folder: Path, shards: list[Shard]) -> Path:
     """Named after the shards it describes, so that replacing the manifest switches to the new record in one step."""
-    return folder / "index" / f"record-{digest([shard.digest for shard in shards])}.json"
+    return folder / "index" / f"_record-{digest([shard.digest for shard in shards])}.json"

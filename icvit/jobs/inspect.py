@@ -1,0 +1,30 @@
+"""`icvit inspect`: tell shards, runs and weights apart, and describe them. Only the last two need torch."""
+
+from pathlib import Path
+from typing import Any
+
+from icvit.errors import require
+from icvit.jobs.inspect_shards import inspect_shards, print_shards
+
+
+def inspect(path: str | Path, *, checksums: bool = False, sheet: str | Path | None = None) -> dict[str, Any]:
+    """A description whose `kind` is `shards`, `run` or `weights`."""
+    local = Path(path).expanduser()
+    is_run = (local / "run.json").is_file()
+    if not (is_run or local.suffix == ".safetensors" or (local / "model.safetensors").is_file()):
+        return {"kind": "shards", **inspect_shards(path, checksums=checksums, sheet=sheet)}
+    require(not (checksums or sheet), f"--checksums and --sheet are for shards, and {path} holds a model.")
+    from icvit.jobs.inspect_run import inspect_run
+    from icvit.jobs.inspect_weights import inspect_weights
+
+    return {"kind": "run", **inspect_run(local)} if is_run else {"kind": "weights", **inspect_weights(path)}
+
+
+def print_report(report: dict[str, Any]) -> None:
+    if report["kind"] == "shards":
+        print_shards(report)
+        return
+    from icvit.jobs.inspect_run import print_run
+    from icvit.jobs.inspect_weights import print_weights
+
+    (print_run if report["kind"] == "run" else print_weights)(report)

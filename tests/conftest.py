@@ -1,0 +1,42 @@
+import os
+
+# Many small tensors: one thread is as fast as several, and stays so on a busy machine. Child processes inherit it.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+import pytest
+import torch
+from support import MICRO, pack_stripes
+
+from icvit.jobs.pretrain import pretrain
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_cache(tmp_path_factory):
+    os.environ["ICVIT_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture(scope="session")
+def sources(tmp_path_factory):
+    """Three sources that differ in channel count, dtype and size."""
+    folder = tmp_path_factory.mktemp("sources")
+    return [
+        pack_stripes(folder / "cells", ["dna", "actin", "er"], "uint16", (20, 24)),
+        pack_stripes(folder / "radar", ["vv", "vh"], "float32", (16, 16), count=20, seed=1),
+        pack_stripes(folder / "bands", [f"B{band}" for band in range(13)], "uint8", (28, 18), count=30, seed=2),
+    ]
+
+
+@pytest.fixture(scope="session")
+def data(sources):
+    return [source.address for source in sources]
+
+
+@pytest.fixture(scope="session")
+def pretrained(data, tmp_path_factory):
+    """A short run on all three sources."""
+    return pretrain(*MICRO, data=data, out=tmp_path_factory.mktemp("runs") / "pretrained")
