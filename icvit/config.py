@@ -22,6 +22,7 @@ Settings = dict[str, Any]  # dotted key -> the text that was typed, or a list or
 
 PRESETS = Path(str(files("icvit") / "presets"))
 RIVALS = {"steps": "epochs", "epochs": "steps"}  # the later one given wins
+COMMAND_SECTIONS = ("pretrain", "finetune", "eval")  # in a file, they apply only to the schema with that `section`
 NULLS = ("null", "Null", "NULL", "None", "~", "")
 FLAGS = {"yes": "true", "on": "true", "1": "true", "no": "false", "off": "false", "0": "false"}
 MAX_FILE_BYTES = 1_000_000
@@ -94,7 +95,10 @@ def _file_entries(schema: type, path: Path, parents: tuple[Path, ...] = ()) -> I
     included = content.pop("presets", [])
     for word in included.split() if isinstance(included, str) else included:
         yield from _file_entries(schema, _locate(str(word), path.parent), (*parents, path.resolve()))
-    yield from _entries(schema, content, str(path))
+    sections = {name: content.pop(name) for name in COMMAND_SECTIONS if name in content}
+    for settings in (content, sections.get(getattr(schema, "section", ""), {})):
+        require(isinstance(settings, dict), f"{path}: {', '.join(sections)} must hold `key: value` lines.")
+        yield from _entries(schema, settings, str(path))
 
 
 class _TextLoader(yaml.BaseLoader):

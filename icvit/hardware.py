@@ -96,13 +96,13 @@ def should_compile(setting: Literal["auto", "true", "false"], device: torch.devi
     return setting == "true" or (setting == "auto" and available and flop > COMPILE_BREAK_EVEN[device.type])
 
 
-_compiling = ContextVar("compiling", default=False)
+_compiling: ContextVar[Literal["fixed", "varying"] | None] = ContextVar("compiling", default=None)
 
 
 @contextmanager
-def compiling(enabled: bool) -> Iterator[None]:
+def compiling(enabled: bool, shapes_vary: bool = False) -> Iterator[None]:
     """Within this block, `compilable` functions run compiled, or do not."""
-    token = _compiling.set(enabled)
+    token = _compiling.set(("varying" if shapes_vary else "fixed") if enabled else None)
     try:
         yield
     finally:
@@ -113,14 +113,14 @@ def compilable(function: Callable[Arguments, Result]) -> Callable[Arguments, Res
     """Marks a hot function. Compiling a block once, for all depths, takes far less time than a whole model."""
 
     @functools.cache
-    def compiled() -> Callable[Arguments, Result]:
+    def compiled(shapes: str) -> Callable[Arguments, Result]:
         # One graph per role (teacher, student), crop size and count of kept paths: more than the default allows.
         torch._dynamo.config.recompile_limit = 64
-        return torch.compile(function, dynamic=False, fullgraph=True)
+        return torch.compile(function, dynamic=None if shapes == "varying" else False, fullgraph=True)
 
     @functools.wraps(function)
     def call(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
-        use_compiled = not torch.compiler.is_compiling() and _compiling.get()
-        return (compiled() if use_compiled else function)(*args, **kwargs)
+        shapes = None if torch.compiler.is_compiling() else _compiling.get()
+        return (compiled(shapes) if shapes else function)(*args, **kwargs)
 
     return call

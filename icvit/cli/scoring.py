@@ -10,7 +10,7 @@ from icvit.console import speaks, stdout
 
 
 @click.command(name="eval")
-@click.argument("protocol", type=click.Choice(["knn", "linear"]))
+@click.argument("protocol", type=click.Choice(["knn", "linear", "accuracy"]))
 @options.settings
 @click.option("--weights", multiple=True, required=True, metavar="W", help=f"{options.WEIGHTS_HELP} May be repeated.")
 @options.data
@@ -30,10 +30,14 @@ def evaluate(protocol: str, settings: tuple[str, ...], as_json: bool, **argument
     if as_json:
         options.print_json(results[0] if len(results) == 1 else {"results": results})
     elif speaks():
-        table = Table("weights", "source", "images", "accuracy", "macro F1", title=f"{protocol}, {arguments['split']}")
-        for result in results:
+        table = Table(
+            "weights", "source", "channels", "images", "accuracy", "macro F1", title=f"{protocol}, {arguments['split']}"
+        )
+        for result in [part for whole in results for part in (whole, whole.get("partial")) if part]:
             scores = (f"{result[name]:.1%}" for name in ("accuracy", "macro_f1"))
-            table.add_row(result["weights"], result["source"], str(result["samples"]), *scores)
+            table.add_row(
+                result["weights"], result["source"], str(len(result["channels"])), str(result["samples"]), *scores
+            )
         stdout.print(table)
 
 

@@ -32,6 +32,27 @@ def pretrain(settings: tuple[str, ...], **arguments: Any) -> None:
 
 
 @click.command()
+@options.settings
+@options.data
+@run_folder
+@click.option("--weights", metavar="W", help=f"The backbone to start from. {options.WEIGHTS_HELP}")
+def finetune(settings: tuple[str, ...], **arguments: Any) -> None:
+    """Train a classifier on all channels.
+
+    \b
+    Recipes: channelvit (default), chadavit, dichavit, chamaevit; add dcvit to any.
+    Baselines: early-fusion, depthwise, template-mixing, hypernet.
+
+    \b
+    Example:
+      icvit finetune dcvit --weights runs/cells --data shards/cells --out runs/classifier
+    """
+    from icvit.jobs.finetune import finetune
+
+    finetune(*settings, **arguments)
+
+
+@click.command()
 @click.option("--out", default="icvit-demo", show_default=True, metavar="DIR", help="Where everything is written.")
 def demo(out: str) -> None:
     """Pack, pretrain, export and score a small synthetic set.
@@ -47,4 +68,4 @@ def demo(out: str) -> None:
         click.get_current_context().find_root().command.main(words, "icvit", standalone_mode=False)
 
 
-COMMANDS = [demo, pretrain]
+COMMANDS = [demo, pretrain, finetune]

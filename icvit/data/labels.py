@@ -6,11 +6,12 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from icvit.data.order import Stream, generator
+from icvit.data.order import Sample, Stream, generator
 from icvit.data.shards import Source
 from icvit.errors import UserError, require
 
 HELD_OUT_SHARE = 0.2
+SEPARATOR = ";"  # between the labels of one image
 
 
 def has_labels(source: Source) -> bool:
@@ -34,20 +35,60 @@ def labelled_rows(source: Source, split: str) -> pa.Table:
     return rows
 
 
-def classes_of(rows: pa.Table) -> list[str]:
-    return sorted(rows["label"].unique().to_pylist())
+def is_multi_label(rows: pa.Table) -> bool:
+    return bool(pc.any(pc.match_substring(rows["label"], SEPARATOR)).as_py())
 
 
-def class_numbers(rows: pa.Table, classes: Sequence[str], source_name: str) -> np.ndarray:
-    """(n,): each row's place in `classes`."""
-    numbers = pc.index_in(rows["label"], pa.array(classes, pa.string()))
+def classes_of(rows: pa.Table, multi_label: bool = False) -> list[str]:
+    return sorted((_each_label(rows)[1] if multi_label else rows["label"]).unique().to_pylist())
+
+
+def class_numbers(rows: pa.Table, classes: Sequence[str], source_name: str, multi_label: bool = False) -> np.ndarray:
+    """(n,): each row's place in `classes`. For several labels a row, (n, classes): true for each."""
+    owners, labels = _each_label(rows) if multi_label else (np.arange(len(rows)), rows["label"])
+    numbers = pc.index_in(labels, pa.array(classes, pa.string()))
     if numbers.null_count:
-        row = rows.filter(numbers.is_null()).slice(0, 1).to_pylist()[0]
+        first = pc.index(numbers.is_null(), True).as_py()
         raise UserError(
-            f"{source_name}: the class '{row['label']}' of '{row['id']}' is absent from training. "
+            f"{source_name}: the class '{labels[first]}' of '{rows['id'][owners[first]]}' is absent from training. "
             "Correct the label, or add train rows of that class."
         )
-    return numbers.to_numpy().astype(np.int64)
+    if not multi_label:
+        return numbers.to_numpy().astype(np.int64)
+    present = np.zeros((len(rows), len(classes)), bool)
+    present[owners, numbers.to_numpy()] = True
+    return present
+
+
+def _each_label(rows: pa.Table) -> tuple[np.ndarray, pa.Array]:
+    """Every label of every row, and the row that it belongs to."""
+    lists = pc.split_pattern(rows["label"].combine_chunks(), SEPARATOR)
+    labels = pc.utf8_trim_whitespace(lists.flatten())
+    named = pc.not_equal(labels, "")
+    return lists.value_parent_indices().filter(named).to_numpy(), labels.filter(named)
+
+
+class TrainLabels:
+    """The targets of a source's training rows, looked up by where a sample is stored."""
+
+    def __init__(self, source: Source, rows: pa.Table, multi_label: bool) -> None:
+        self.classes = classes_of(rows, multi_label)
+        require(
+            len(self.classes) > 1, f"{source.name} has the one class {self.classes}, which leaves nothing to learn."
+        )
+        self.targets = class_numbers(rows, self.classes, source.name, multi_label)
+        self.starts = np.cumsum([0, *(shard.samples for shard in source.manifest.shards)])
+        self.row_at = np.zeros(self.starts[-1], np.int64)
+        self.row_at[self.starts[rows["shard"].to_numpy()] + rows["slot"].to_numpy()] = np.arange(len(rows))
+
+    def of(self, samples: Sequence[Sample]) -> np.ndarray:
+        return self.targets[self.row_at[[self.starts[sample.shard] + sample.slot for sample in samples]]]
+
+    def balancing_weights(self) -> np.ndarray:
+        """(classes,): weights that make every class count alike; for several labels, its positives and negatives."""
+        if self.targets.ndim == 2:
+            return (~self.targets).sum(axis=0).clip(min=1) / self.targets.sum(axis=0)
+        return len(self.targets) / (len(self.classes) * np.bincount(self.targets))
 
 
 def train_and_validation(source: Source, seed: int) -> tuple[pa.Table, pa.Table]:

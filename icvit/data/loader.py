@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
 
 import numpy as np
+import pyarrow as pa
 import torch
 from einops import reduce
 from torch import Tensor
@@ -61,10 +62,16 @@ class TrainingSamples:
     """The train splits of several sources as one endless sequence of groups."""
 
     def __init__(
-        self, sources: Sequence[Source], shares: np.ndarray, normalize: Normalization, seed: int, group_size: int
+        self,
+        sources: Sequence[Source],
+        shares: np.ndarray,
+        normalize: Normalization,
+        seed: int,
+        group_size: int,
+        rows: Sequence[pa.Table] | None = None,
     ) -> None:
         self.sources, self.normalize, self.seed, self.group_size = sources, normalize, seed, group_size
-        self.order = SampleOrder(sources, shares, seed)
+        self.order = SampleOrder(sources, shares, seed, rows)
 
     def group(self, number: int) -> tuple[list[Sample], np.random.Generator]:
         """A group's samples, and the generator of everything that is random about them."""

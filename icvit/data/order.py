@@ -5,6 +5,7 @@ from enum import IntEnum
 from typing import NamedTuple
 
 import numpy as np
+import pyarrow as pa
 
 from icvit.data.shards import Source
 from icvit.errors import UserError, require, suggest
@@ -32,8 +33,8 @@ class Sample(NamedTuple):
     slot: int
 
 
-def source_shares(sources: Sequence[Source], weights: Mapping[str, float]) -> np.ndarray:
-    """Each source's share of a run: by size, unless the user gave weights."""
+def source_shares(sources: Sequence[Source], weights: Mapping[str, float], sizes: Sequence[int] = ()) -> np.ndarray:
+    """Each source's share of a run: by the size of its train split or by `sizes`, unless the user gave weights."""
     names = [source.name for source in sources]
     for source in sources:
         require(source.count("train"), f"{source.name} has no rows in the train split. Leave it out, or mark some.")
@@ -43,16 +44,19 @@ def source_shares(sources: Sequence[Source], weights: Mapping[str, float]) -> np
         require(weight > 0, f"data.weights.{name} must be above 0. To leave a source out, drop its --data.")
     missing = [name for name in names if name not in weights]
     require(not (weights and missing), f"data.weights must name every source or none. Add {', '.join(missing)}.")
-    amounts = np.array([weights.get(source.name, source.count("train")) for source in sources], dtype=np.float64)
+    amounts = np.array([weights[name] for name in names] if weights else sizes or [s.count("train") for s in sources])
     return amounts / amounts.sum()
 
 
 class SampleOrder:
     """An endless mix of the sources' train splits. Each source is seen whole before any of it repeats."""
 
-    def __init__(self, sources: Sequence[Source], shares: np.ndarray, seed: int) -> None:
+    def __init__(
+        self, sources: Sequence[Source], shares: np.ndarray, seed: int, rows: Sequence[pa.Table] | None = None
+    ) -> None:
+        """`rows`, from each source's table, narrows the train split down."""
         self.shares = shares
-        self.passes = [_Passes(source, number, seed) for number, source in enumerate(sources)]
+        self.passes = [_Passes(source, n, seed, rows[n] if rows else None) for n, source in enumerate(sources)]
 
     def between(self, start: int, stop: int) -> list[Sample]:
         """The samples at positions start to stop - 1.
@@ -72,9 +76,14 @@ class SampleOrder:
 class _Passes:
     """One source's samples, pass after pass: shards shuffled, then samples shuffled within a window of shards."""
 
-    def __init__(self, source: Source, number: int, seed: int) -> None:
+    def __init__(self, source: Source, number: int, seed: int, rows: pa.Table | None) -> None:
         self.number, self.seed = number, seed
         self.counts = np.array([shard.samples * (shard.split == "train") for shard in source.manifest.shards])
+        self.allowed: list[np.ndarray] | None = None  # each shard's slots, if not all
+        if rows is not None:
+            rows = rows.sort_by([("shard", "ascending"), ("slot", "ascending")])
+            self.counts = np.bincount(rows["shard"].to_numpy(), minlength=len(self.counts))
+            self.allowed = np.split(rows["slot"].to_numpy(), self.counts.cumsum()[:-1])
         self.length = int(self.counts.sum())
         self.window = range(0)  # the draws that `shards` and `slots` cover
 
@@ -92,6 +101,7 @@ class _Passes:
         counts = self.counts[shards]
         shuffle = generator(self.seed, Stream.WINDOW, self.number, visit, window).permutation(counts.sum())
         self.shards = np.repeat(shards, counts)[shuffle]
-        self.slots = np.concatenate([np.arange(count) for count in counts])[shuffle]
+        slots = [self.allowed[shard] if self.allowed else np.arange(self.counts[shard]) for shard in shards]
+        self.slots = np.concatenate(slots)[shuffle]
         start = visit * self.length + int(self.counts[order[: window * WINDOW_SHARDS]].sum())
         self.window = range(start, start + len(shuffle))

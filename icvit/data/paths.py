@@ -1,4 +1,4 @@
-"""Drop path in DINOv2's fixed-count form. It is drawn with the batch, so it too follows from the seed and position."""
+"""Drop path. It is drawn with the batch, so it too follows from the seed and the position in the run."""
 
 from collections.abc import Sequence
 
@@ -12,7 +12,7 @@ def drop_rates(rate: float, depth: int, uniform: bool) -> list[float]:
 
 
 def draw_kept(rngs: Sequence[np.random.Generator], per_group: int, rates: Sequence[float]) -> list[Tensor | None]:
-    """Per block, the images that take each of its two branches: (2, n), or None for all. One generator a group."""
+    """DINOv2's fixed-count form. Per block, the images (2, n) that take each branch, or None for all."""
     if not any(rates):
         return [None] * len(rates)
     shuffled = np.stack([rng.random((len(rates), 2, per_group)).argsort() for rng in rngs], axis=2)
@@ -21,3 +21,9 @@ def draw_kept(rngs: Sequence[np.random.Generator], per_group: int, rates: Sequen
         torch.from_numpy(np.sort(order[..., : max(1, int(per_group * (1 - rate)))].reshape(2, -1))) if rate else None
         for order, rate in zip(shuffled, rates, strict=True)
     ]
+
+
+def draw_factors(rng: np.random.Generator, images: int, rates: Sequence[float]) -> Tensor:
+    """Drop path decided image by image, for batches of varying size: (images, blocks, 2), 0 or 1 / (1 - rate)."""
+    survival = 1 - np.array(rates)[:, None]
+    return torch.from_numpy((rng.random((images, len(rates), 2)) < survival) / survival)

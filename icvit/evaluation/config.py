@@ -27,6 +27,8 @@ class FeatureConfig:
 
 @dataclass
 class EmbedConfig:
+    section = "eval"
+
     input: InputConfig = field(default_factory=InputConfig)
     features: FeatureConfig = field(default_factory=FeatureConfig)
     stats: str | None = None  # scale by `data`, `per-image` or a file's statistics; null is as in training
@@ -53,4 +55,5 @@ class KnnConfig:
 
 @dataclass
 class EvalConfig(EmbedConfig):
+    partial: list[str] = field(default_factory=list)  # also score with these channels alone
     knn: KnnConfig = field(default_factory=KnnConfig)

@@ -11,10 +11,13 @@ from icvit.data.images import Images
 from icvit.data.shards import Channel, Source
 from icvit.errors import require
 from icvit.evaluation.config import EmbedConfig
+from icvit.models.channel_vit import ChannelViT
 from icvit.models.vit import ViT
 from icvit.weights.description import Description
 
-Outputs = dict[str, Tensor]  # `features` (n, G, F), where G is 1 or the number of channels
+# `features` (n, G, F), where G is 1 or the number of channels. From a finetuned model also `logits` (n, classes), and
+# `channel_weights` (n, C) where its pooling has them.
+Outputs = dict[str, Tensor]
 
 CPU_BATCH_VALUES = 2**21  # of tokens times width; larger batches fall out of the cache and run slower
 
@@ -22,13 +25,18 @@ CPU_BATCH_VALUES = 2**21  # of tokens times width; larger batches fall out of th
 class Encoder:
     def __init__(
         self,
-        model: ViT,
+        model: ViT | ChannelViT,
         description: Description,
         source: Source,
         channels: Sequence[str],
         statistics: Sequence[Channel] | None,
         config: EmbedConfig,
+        trained_source: int = 0,
     ) -> None:
+        """For a finetuned model, `trained_source` says whose channel embeddings and classes apply."""
+        self.trained_source = trained_source
+        self.classes = description.sources[trained_source].classes if description.finetuned else []
+        self.multi_label = bool(description.finetuned and description.finetuned.classifier.multi_label)
         self.model, self.description, self.source, self.config = model, description, source, config
         self.channels, self.statistics = list(channels), statistics
         self.device = next(model.parameters()).device
@@ -45,6 +53,12 @@ class Encoder:
 
     def __call__(self, images: Tensor) -> Outputs:
         """Standardised (B, C, H, W) -> outputs."""
+        if isinstance(self.model, ChannelViT):
+            pooled, logits = self.model(
+                images, self.model.ids_of(self.trained_source, self.channels), self.trained_source
+            )
+            weights = {} if pooled.channel_weights is None else {"channel_weights": pooled.channel_weights}
+            return {"features": pooled.feature[:, None], "logits": logits, **weights}
         if (slots := self.description.backbone.in_channels) > 1:
             images = fill_absent_channels(images, self.slots, slots)
         return {"features": self.model.features(images, self.config.features.blocks, self.config.features.mean_patch)}

@@ -5,12 +5,14 @@ from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 from pathlib import Path
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from icvit import __version__, distributed, hardware
 from icvit import config as configs
 from icvit.console import progress, say
+from icvit.data.labels import SEPARATOR
 from icvit.data.shards import USER_COLUMN_PREFIX
 from icvit.errors import require
 from icvit.evaluation.config import EmbedConfig
@@ -74,7 +76,7 @@ def _tables(encoder: Encoder) -> Iterator[pa.Table]:
         for start in range(0, len(rows), ROWS_AT_A_TIME):
             outputs = encoder.run(rows.slice(start, ROWS_AT_A_TIME), advance)
             about = {name: column.slice(start, ROWS_AT_A_TIME) for name, column in metadata.items()}
-            yield pa.table(about | _output_columns(encoder, outputs))
+            yield pa.table(about | _prediction_columns(encoder, outputs) | _feature_columns(encoder, outputs))
 
 
 def _metadata_columns(rows: pa.Table) -> dict[str, pa.ChunkedArray]:
@@ -89,7 +91,23 @@ def _metadata_columns(rows: pa.Table) -> dict[str, pa.ChunkedArray]:
     return {name: column for name, column in columns.items() if column.null_count < len(column)}
 
 
-def _output_columns(encoder: Encoder, outputs: Outputs) -> dict[str, pa.Array]:
+def _prediction_columns(encoder: Encoder, outputs: Outputs) -> dict[str, pa.Array]:
+    """They are metadata to pycytominer, which would else take them for features."""
+    if "logits" not in outputs:
+        return {}
+    logits, classes = outputs["logits"], np.array(encoder.classes)
+    chances = logits.sigmoid() if encoder.multi_label else logits.softmax(dim=1)
+    chosen = logits > 0 if encoder.multi_label else logits.argmax(dim=1, keepdim=True)
+    columns = {"Metadata_prediction": pa.array([SEPARATOR.join(classes[row]) for row in chosen.numpy()])}
+    columns |= {f"Metadata_probability_{name}": pa.array(chances[:, n].numpy()) for n, name in enumerate(classes)}
+    if (weights := outputs.get("channel_weights")) is not None:
+        columns |= {
+            f"Metadata_weight_{name}": pa.array(weights[:, n].numpy()) for n, name in enumerate(encoder.channels)
+        }
+    return columns
+
+
+def _feature_columns(encoder: Encoder, outputs: Outputs) -> dict[str, pa.Array]:
     features = encoder.join_channels(outputs["features"])
     require(features.isfinite().all(), f"The features of {encoder.source.name} are not all finite. Try precision=fp32.")
     width = outputs["features"].shape[2]

@@ -9,7 +9,7 @@ from icvit.data.shards import Source
 from icvit.errors import UserError
 from icvit.evaluation.config import EmbedConfig
 from icvit.evaluation.encoder import Encoder
-from icvit.weights.matching import choose_scaling, own_source
+from icvit.weights.matching import choose_scaling, finetuned_source, own_source
 from icvit.weights.store import Weights
 
 
@@ -28,6 +28,7 @@ def open_encoder(
     description = weights.description
     names = [source.channel_names[index] for index in source.channel_indices(channels)]
     chosen = config.source or (own_source(description, source) if self_contained else None)
+    trained = description.sources.index(finetuned_source(description, names, chosen)) if description.finetuned else 0
     scaling = choose_scaling(description, source, names, config.stats, chosen)
     if scaling is None and self_contained:
         scaling = choose_scaling(description, source, names, "data", chosen)
@@ -38,4 +39,4 @@ def open_encoder(
             "stats=data for this set's own, or stats=per-image."
         )
     model = weights.model().to(device, hardware.weight_dtype(hardware.pick_precision(config.precision, device)))
-    return Encoder(model, description, source, names, scaling.statistics, config), scaling.origin
+    return Encoder(model, description, source, names, scaling.statistics, config, trained), scaling.origin

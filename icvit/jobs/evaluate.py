@@ -4,15 +4,19 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from icvit import config as configs
 from icvit import distributed, hardware
+from icvit.data.shards import Source
 from icvit.evaluation import frozen
+from icvit.evaluation.accuracy import accuracy
 from icvit.evaluation.config import EvalConfig
 from icvit.jobs.encoders import open_encoder
 from icvit.jobs.shards import open_sources
-from icvit.weights.store import load_weights
+from icvit.weights.store import Weights, load_weights
 
-PROTOCOLS = {"knn": frozen.knn, "linear": frozen.linear}
+PROTOCOLS = {"knn": frozen.knn, "linear": frozen.linear, "accuracy": accuracy}
 
 
 def evaluate(
@@ -31,8 +35,22 @@ def evaluate(
         sources = open_sources([str(address) for address in data])
         for loaded in [load_weights(address) for address in weights]:
             for source in sources:
-                encoder, scaling = open_encoder(loaded, source, channels, config, device, self_contained=True)
-                about = {"weights": loaded.address, "source": source.name, "channels": encoder.channels}
-                scores = PROTOCOLS[protocol](encoder, split, config)
-                results.append({"protocol": protocol, **about, "split": split, **scores, "stats": scaling})
+                result = _score(protocol, loaded, source, channels, split, config, device)
+                if config.partial and not channels:
+                    result["partial"] = _score(protocol, loaded, source, config.partial, split, config, device)
+                results.append(result)
     return results
+
+
+def _score(
+    protocol: str,
+    weights: Weights,
+    source: Source,
+    channels: Sequence[str] | None,
+    split: frozen.Split,
+    config: EvalConfig,
+    device: torch.device,
+) -> dict[str, Any]:
+    encoder, scaling = open_encoder(weights, source, channels, config, device, self_contained=True)
+    about = {"protocol": protocol, "weights": weights.address, "source": source.name, "channels": encoder.channels}
+    return about | {"split": split, **PROTOCOLS[protocol](encoder, split, config), "stats": scaling}

@@ -10,15 +10,21 @@ from icvit.weights.store import load_weights
 def inspect_weights(address: str | Path) -> dict[str, Any]:
     weights = load_weights(address)
     parameters = sum(parameter.numel() for parameter in weights.model().parameters())
-    about = {"path": weights.address, "step": weights.step, "parameters": parameters}
+    about = {
+        "path": weights.address,
+        "model": weights.description.kind(),
+        "step": weights.step,
+        "parameters": parameters,
+    }
     return about | {"fingerprint": weights.fingerprint} | weights.description.to_json()
 
 
 def print_weights(report: dict[str, Any]) -> None:
     backbone = report["backbone"]
     lines = [
-        f"{report['path']}: {report['parameters'] / 1e6:.1f}M parameters; a ViT {backbone['width']} wide and "
-        f"{backbone['depth']} deep, with {backbone['patch_size']} px patches of {backbone['image_size']} px images",
+        f"{report['path']}: {report['parameters'] / 1e6:.1f}M parameters; {report['model']}, "
+        f"{backbone['width']} wide and {backbone['depth']} deep, "
+        f"with {backbone['patch_size']} px patches of {backbone['image_size']} px images",
         "Recipe: " + ", ".join(f"{key} {value}" for key, value in report["recipe"].items()),
         f"Input scaling: {report['normalize']}",
     ]

@@ -26,6 +26,7 @@ from icvit.tasks.distillation_config import PretrainConfig
 from icvit.training.run import Run
 from icvit.weights.description import Description, TrainedSource
 from icvit.weights.store import Weights, header, load_weights
+from icvit.weights.strict import load_strictly
 
 MONITOR_PLANES_PER_IMAGE = 0.1  # keeps the running k-NN to a few percent of a run's time
 
@@ -61,7 +62,9 @@ def _train(
     torch.manual_seed(config.seed)
     backbone = ViT(config.model)
     if start:
-        start.load_backbone(backbone)
+        load_strictly(
+            backbone, start.backbone().resized(config.model.image_size, "model.image_size").tensors, start.address
+        )
     task = Distillation(config, backbone).to(device)
     recipe = {
         "job": "pretrain",
@@ -75,7 +78,7 @@ def _train(
         f"{recipe['objective']}, on 2 crops of {config.model.image_size} px and {config.crops.local_count} of "
         f"{config.crops.local_size} px."
     )
-    announce(config, sources, shares)
+    announce(config, sources, shares, [source.count("train") for source in sources])
     monitor = _monitor(task.teacher.backbone, description, sources if config.eval_every else [], config, request.run)
     cost = config.flop_per_image(batches.most_channels // config.model.in_channels)
     request.train(task, config, device, batches, monitor, header(description, "task.teacher.backbone."), cost)

@@ -35,7 +35,7 @@ class RunRequest:
     ) -> None:
         self.run = Run(out)
         self.record: dict[str, Any] = {
-            "job": schema.__name__.removesuffix("Config").lower(),
+            "job": schema.section,
             "settings": configs.gather(schema, words),
             "data": [[source.name, source.fingerprint] for source in sources],
             "weights": weights.fingerprint if weights else None,
@@ -114,15 +114,15 @@ def batch_layout(config: TrainingConfig) -> distributed.BatchLayout:
     )
 
 
-def announce(config: TrainingConfig, sources: Sequence[Source], shares: np.ndarray) -> None:
+def announce(config: TrainingConfig, sources: Sequence[Source], shares: np.ndarray, sizes: Sequence[int]) -> None:
     """What will happen, before the first step."""
     steps, optimizer = config.steps or 0, config.optimizer
     say(
         f"{steps:,} steps at a global batch of {config.batch_size}. The learning rate rises to {optimizer.lr:.3g} "
         f"over {round(optimizer.warmup * steps):,} steps."
     )
-    for source, share in zip(sources, shares, strict=True):
-        rows, channels = source.count("train"), source.manifest.channels
+    for source, share, rows in zip(sources, shares, sizes, strict=True):
+        channels = source.manifest.channels
         say(
             f"  {source.name}: {share:.1%} of samples; {rows:,} train images, each seen "
             f"{share * steps * config.batch_size / rows:,.1f} times; {len(channels)} {source.manifest.dtype} channels "

@@ -1,4 +1,7 @@
-"""The transformer block. Tokens are (B, G, T, D): G groups of T tokens an image, with attention along T."""
+"""The transformer block. Tokens are (B, G, T, D): G groups of T tokens an image, with attention along T.
+
+A block whose attention owns an alpha attends along G too.
+"""
 
 from collections.abc import Callable
 
@@ -7,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from icvit.hardware import compilable
-from icvit.models.attention import Attention
+from icvit.models.attention import Across, Attention
 from icvit.models.config import ViTConfig
 
 # The tokens whose output is wanted: the first n of each group, or indices into the flattened (B, G, T).
@@ -50,38 +53,36 @@ class Block(nn.Module):
         super().__init__()
         width, start = config.width, config.layerscale
         self.norm1 = nn.LayerNorm(width, eps=config.norm_eps)
-        self.attn = Attention(width, config.heads)
+        self.attn = Attention(width, config.heads, config.qkv_bias)
         self.ls1 = nn.Identity() if start is None else LayerScale(width, start)
         self.norm2 = nn.LayerNorm(width, eps=config.norm_eps)
         self.mlp = (SwiGlu if config.swiglu else Mlp)(width, config.mlp_ratio * width)
         self.ls2 = nn.Identity() if start is None else LayerScale(width, start)
 
     @compilable
-    def forward(self, tokens: Tensor, kept: Tensor | None = None, wanted: Wanted | None = None) -> Tensor:
+    def forward(
+        self, tokens: Tensor, kept: Tensor | None = None, wanted: Wanted | None = None, across: Across | None = None
+    ) -> Tensor:
         """(B, G, T, D) -> the same, or only the `wanted` tokens.
 
-        `kept` (2, n) is drop path: the images that take the attention branch, and those that take the MLP.
+        `kept` is drop path, with a row for the attention branch and one for the MLP: either the indices (2, n) of the
+        images that take the branch, or a factor (2, B) for every image.
         """
-        if wanted is not None:
-            return self._forward_wanted(tokens, kept, wanted)
-        tokens = _add_branch(tokens, self._attention_branch, None if kept is None else kept[0])
-        return _add_branch(tokens, self._mlp_branch, None if kept is None else kept[1])
+        first, second = (None, None) if kept is None else kept
+        if wanted is None:
+            tokens = _add_branch(tokens, lambda x: self._project(self.attn.mix(self.norm1(x), None, across)), first)
+            return _add_branch(tokens, self._feed_forward, second)
+        # All tokens give keys and values; only the wanted ones go through the projection and the MLP.
+        mixed = self.attn.mix(self.norm1(tokens), wanted if isinstance(wanted, int) else None, across)
+        first, second = (None if paths is None else pick(_factors(paths, tokens), wanted) for paths in (first, second))
+        tokens = _add(pick(tokens, wanted), self._project(pick(mixed, wanted)), first)
+        return _add(tokens, self._feed_forward(tokens), second)
 
-    def _attention_branch(self, tokens: Tensor) -> Tensor:
-        return self.ls1(self.attn.proj(self.attn.mix(self.norm1(tokens))))
+    def _project(self, mixed: Tensor) -> Tensor:
+        return self.ls1(self.attn.proj(mixed))
 
-    def _mlp_branch(self, tokens: Tensor) -> Tensor:
+    def _feed_forward(self, tokens: Tensor) -> Tensor:
         return self.ls2(self.mlp(self.norm2(tokens)))
-
-    def _forward_wanted(self, tokens: Tensor, kept: Tensor | None, wanted: Wanted) -> Tensor:
-        """All tokens give keys and values; only the wanted ones go through the projection and the MLP."""
-        mixed = self.attn.mix(self.norm1(tokens), wanted if isinstance(wanted, int) else None)
-        scales: list[Tensor] | list[float] = [1.0, 1.0]
-        if kept is not None:  # few tokens are left, so dropped paths are zeroed here rather than skipped
-            per_image = tokens.new_zeros(2, len(tokens)).scatter(1, kept, len(tokens) / kept.shape[1])
-            scales = [pick(scale[:, None, None, None].expand(*tokens.shape[:3], 1), wanted) for scale in per_image]
-        tokens = pick(tokens, wanted) + scales[0] * self.ls1(self.attn.proj(pick(mixed, wanted))).to(tokens.dtype)
-        return tokens + scales[1] * self._mlp_branch(tokens).to(tokens.dtype)
 
 
 def pick(tokens: Tensor, wanted: Wanted) -> Tensor:
@@ -90,8 +91,19 @@ def pick(tokens: Tensor, wanted: Wanted) -> Tensor:
 
 
 def _add_branch(tokens: Tensor, branch: Callable[[Tensor], Tensor], kept: Tensor | None) -> Tensor:
-    """The residual sum. The branch is not computed for dropped images, and is scaled up for the others."""
-    if kept is None:
-        return tokens + branch(tokens)
+    """The residual sum. Given indices, the branch is not computed for dropped images, and is scaled up for the rest."""
+    if kept is None or kept.is_floating_point():
+        return _add(tokens, branch(tokens), None if kept is None else _factors(kept, tokens))
     update = branch(tokens.index_select(0, kept)).to(tokens.dtype)
     return tokens.index_add(0, kept, update, alpha=len(tokens) / len(kept))
+
+
+def _add(tokens: Tensor, update: Tensor, factors: Tensor | None) -> Tensor:
+    return tokens + update if factors is None else tokens + factors * update
+
+
+def _factors(kept: Tensor, tokens: Tensor) -> Tensor:
+    """A row of `kept` as a factor for every token: (B, G, T, 1)."""
+    if not kept.is_floating_point():
+        kept = tokens.new_zeros(len(tokens)).index_fill(0, kept, len(tokens) / len(kept))
+    return kept.to(tokens.dtype)[:, None, None, None].expand(*tokens.shape[:3], 1)

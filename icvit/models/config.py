@@ -15,6 +15,7 @@ class ViTConfig:
     image_size: int = 224  # side of the input, and of global crops; other sizes resize the position table
     in_channels: int = 1  # more than one is an early-fusion ViT; set from the data
     mlp_ratio: int = 4
+    qkv_bias: bool = True
     swiglu: bool = False
     layerscale: float | None = None  # LayerScale's starting value; null for none
     registers: int = 0

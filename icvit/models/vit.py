@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from einops import rearrange
 from torch import Tensor, nn
 
+from icvit.models.attention import Across
 from icvit.models.block import Block, Wanted, pick
 from icvit.models.config import ViTConfig
 
@@ -72,10 +73,12 @@ class ViT(nn.Module):
         patches = patches + self.positions(*images.shape[-2:])
         return self.encode(self.prepend(rearrange(patches, "b c n d -> b 1 (c n) d")), kept, wanted)
 
-    def encode(self, tokens: Tensor, kept: KeptPaths | None = None, wanted: Wanted | None = None) -> Tensor:
+    def encode(
+        self, tokens: Tensor, kept: KeptPaths | None = None, wanted: Wanted | None = None, across: Across | None = None
+    ) -> Tensor:
         """The blocks and the final norm. Only the last block can leave out tokens that are not wanted."""
         for block, paths in zip(self.blocks, kept or [None] * len(self.blocks), strict=True):
-            tokens = block(tokens, paths, wanted if block is self.blocks[-1] else None)
+            tokens = block(tokens, paths, wanted if block is self.blocks[-1] else None, across)
         return self.norm(tokens)
 
     def features(self, images: Tensor, blocks: int = 1, mean_patch: bool = False) -> Tensor:

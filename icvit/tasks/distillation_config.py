@@ -44,6 +44,8 @@ class TeacherConfig:
 
 @dataclass
 class PretrainConfig(TrainingConfig):
+    section = "pretrain"
+
     model: ViTConfig = field(default_factory=ViTConfig)
     drop_path: float = 0.1
     drop_path_uniform: bool = True  # the same rate in every block, or rising from 0 to the rate

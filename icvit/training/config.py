@@ -12,6 +12,7 @@ MAX_GROUP_SIZE = 16
 
 @dataclass
 class OptimizerConfig:
+    kind: Literal["adamw", "muon"] = "adamw"  # muon trains the hidden matrices, and leaves the rest to AdamW
     lr: float | None = None  # the peak rate; null scales base_lr to the batch size
     base_lr: float = 4e-3
     base_batch: int = 1024
@@ -43,6 +44,8 @@ class OptimizerConfig:
 
 @dataclass
 class TrainingConfig:
+    section = ""  # the command
+
     steps: int | None = None  # of steps and epochs, the later one given wins; steps=0 saves the untrained model
     epochs: float | None = 100  # passes over the train rows of all sources
     batch_size: int = 128  # global: over all processes and micro-batches

@@ -23,7 +23,7 @@ class Stepper:
         self.precision = hardware.pick_precision(config.precision, device)
         self.task = task.to(device, hardware.weight_dtype(self.precision))
         peak_lr = config.optimizer.peak_lr(config.batch_size)
-        self.optimizer = Optimizer(task, config.optimizer, peak_lr, config.steps or 0, self.precision == "fp16")
+        self.optimizer = Optimizer(task, config.optimizer, peak_lr, config.steps or 0, self.precision)
         self.failures = torch.zeros((), dtype=torch.int64, device=device)  # steps in a row that were not finite
         self.model: nn.Module = task
         if distributed.world_size() > 1:
@@ -34,7 +34,7 @@ class Stepper:
     def __call__(self, micro_batches: Sequence[Any], step: int) -> dict[str, Tensor]:
         """One step. Returns the scalars to log, still on the device."""
         scalars: dict[str, Tensor] = {}
-        with hardware.compiling(self.compiled):
+        with hardware.compiling(self.compiled, self.task.shapes_vary):
             with torch.no_grad(), hardware.autocast(self.device, self.precision):
                 prepared = self.task.prepare(micro_batches, step)
             for number, batch in enumerate(prepared, start=1):

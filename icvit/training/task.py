@@ -18,6 +18,7 @@ class Task(nn.Module):
     """`forward(prepared)` returns a micro-batch's mean loss, and named scalars to log."""
 
     leaves_parameters_unused = False  # true if some steps give a trainable parameter no gradient
+    shapes_vary = False  # true if they differ between steps: a size that changes is then compiled once, for any value
 
     def rule(self, parameter_name: str) -> ParameterRule:
         raise NotImplementedError

@@ -6,6 +6,7 @@ from typing import Any, Self
 from icvit import config
 from icvit.data.scaling import Normalization
 from icvit.data.shards import Channel, Source
+from icvit.models.channel_vit import ChannelViT, ChannelViTConfig
 from icvit.models.config import ViTConfig
 
 
@@ -34,6 +35,25 @@ class Description:
     normalize: Normalization = "dataset"
     sources: list[TrainedSource] = field(default_factory=list)
     recipe: dict[str, Any] = field(default_factory=dict)  # how it was trained, for people to read
+    finetuned: ChannelViTConfig | None = None  # what was built on the backbone
+
+    def channel_vit(self) -> ChannelViT:
+        """The finetuned model, with fresh weights."""
+        assert self.finetuned is not None
+        channels, classes = [s.channel_names for s in self.sources], [len(s.classes) for s in self.sources]
+        return ChannelViT(self.backbone, self.finetuned, channels, classes)
+
+    def kind(self) -> str:
+        if self.finetuned is None:
+            return "a single-channel ViT" if self.backbone.in_channels == 1 else "an early-fusion ViT"
+        encoder = self.finetuned.encoder
+        return (
+            f"a ViT with {encoder.fusion} fusion"
+            if encoder.fusion != "none"
+            else "a DC-ViT"
+            if encoder.dsa
+            else "an MC-ViT"
+        )
 
     def to_json(self) -> dict[str, Any]:
         return asdict(self)
@@ -44,4 +64,7 @@ class Description:
             TrainedSource(**source | {"channels": [Channel(**channel) for channel in source["channels"]]})
             for source in fields["sources"]
         ]
-        return cls(config.restore(ViTConfig, fields["backbone"]), fields["normalize"], sources, fields["recipe"])
+        finetuned = fields.get("finetuned") and config.restore(ChannelViTConfig, fields["finetuned"])
+        return cls(
+            config.restore(ViTConfig, fields["backbone"]), fields["normalize"], sources, fields["recipe"], finetuned
+        )

@@ -33,6 +33,18 @@ def match_source(description: Description, channels: Sequence[str], chosen: str 
     return fitting[0] if fitting else None
 
 
+def finetuned_source(description: Description, channels: Sequence[str], chosen: str | None) -> TrainedSource:
+    """As `match_source`, where there must be one: a finetuned model only knows the channels that it was trained on."""
+    if matched := match_source(description, channels, chosen):
+        return matched
+    nearest = max(description.sources, key=lambda source: len(set(channels) & set(source.channel_names)))
+    unknown = [name for name in channels if name not in nearest.channel_names]
+    raise UserError(
+        f"These weights were not finetuned on the channel {', '.join(unknown)}. Their source {nearest.name} has "
+        f"{', '.join(nearest.channel_names)}. Choose among those with --channels, or name them so when packing."
+    )
+
+
 def own_source(description: Description, source: Source) -> str | None:
     """The name under which the model was trained on this very data, if it was."""
     same = [trained.name for trained in description.sources if trained.channels == source.manifest.channels]

@@ -13,6 +13,7 @@ from torch import Tensor
 from icvit import tensorfile
 from icvit.console import say
 from icvit.errors import require
+from icvit.models.channel_vit import ChannelViT
 from icvit.models.vit import ViT
 from icvit.training.run import Run
 from icvit.weights.description import Description
@@ -28,23 +29,33 @@ class Weights:
     tensors: dict[str, Tensor]
     step: int | None = None  # of the run, when they were saved
 
-    def model(self) -> ViT:
+    def model(self) -> ViT | ChannelViT:
         """The model as it was trained, in evaluation mode."""
-        model = ViT(self.description.backbone)
+        model = self.description.channel_vit() if self.description.finetuned else ViT(self.description.backbone)
         load_strictly(model, self.tensors, self.address)
         return model.eval()
 
-    def load_backbone(self, backbone: ViT) -> None:
-        """Start `backbone` from these weights, whatever its image size."""
-        load_strictly(backbone, self.resized(backbone.config.image_size, "model.image_size").tensors, self.address)
+    def backbone(self) -> Self:
+        """The ViT alone, to start other training from."""
+        if self.description.finetuned is None:
+            return self
+        fusion = self.description.finetuned.encoder.fusion
+        require(
+            fusion == "none", f"{self.address} has a patch embedding with {fusion} fusion, which fits no other model."
+        )
+        say(f"{self.address} is finetuned. Its ViT is used; its channel embeddings, alphas and head are not.")
+        names = [name for name in self.tensors if name.startswith("backbone.") and not name.endswith(".alpha")]
+        tensors = {name.removeprefix("backbone."): self.tensors[name] for name in names}
+        return replace(self, description=replace(self.description, finetuned=None), tensors=tensors)
 
     def resized(self, size: int, key: str) -> Self:
         """The same model with its position table made for `size` pixels, which the user set as `key`."""
         self.description.backbone.grid(size, key)
-        backbone = self.model()
-        table = torch.cat([backbone.pos_embed[:, :1], backbone.positions(size, size)[None]], dim=1).detach()
+        model = self.model()
+        vit, name = (model, "pos_embed") if isinstance(model, ViT) else (model.backbone, "backbone.pos_embed")
+        table = torch.cat([vit.pos_embed[:, :1], vit.positions(size, size)[None]], dim=1).detach()
         description = replace(self.description, backbone=replace(self.description.backbone, image_size=size))
-        return replace(self, description=description, tensors=self.tensors | {"pos_embed": table})
+        return replace(self, description=description, tensors=self.tensors | {name: table})
 
     @cached_property
     def fingerprint(self) -> str:

@@ -1,0 +1,135 @@
+"""`icvit finetune`: a classifier on all channels, from pretrained weights or from scratch."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import torch
+
+from icvit import config as configs
+from icvit import distributed, hardware
+from icvit.console import say
+from icvit.data.labels import TrainLabels, class_numbers, is_multi_label, labelled_rows, train_and_validation
+from icvit.data.loader import TrainingSamples
+from icvit.data.order import source_shares
+from icvit.data.paths import drop_rates
+from icvit.data.shards import Source
+from icvit.data.supervised import SupervisedBatches
+from icvit.errors import require
+from icvit.evaluation.accuracy import score_rows
+from icvit.evaluation.config import EmbedConfig
+from icvit.evaluation.encoder import Encoder
+from icvit.jobs.runs import RunRequest, announce, batch_layout, take_architecture
+from icvit.jobs.shards import open_sources
+from icvit.tasks.supervised import Supervised
+from icvit.tasks.supervised_config import FinetuneConfig
+from icvit.weights.description import Description, TrainedSource
+from icvit.weights.store import Weights, header, load_weights
+from icvit.weights.transfer import load_into_channel_vit
+
+
+def finetune(*settings: str, data: Sequence[str | Path], out: str | Path, weights: str | Path | None = None) -> Path:
+    """Start or resume the run in `out`. `settings` are presets, YAML files and `key=value` pairs."""
+    configs.load(FinetuneConfig, settings)  # a typo should not wait for the data to be packed
+    device = hardware.pick_device()
+    with distributed.process_group(device):
+        sources = open_sources([str(address) for address in data])
+        start = load_weights(weights) if weights else None
+        request = RunRequest(FinetuneConfig, settings, sources, start, Path(out).expanduser())
+        config = request.config(FinetuneConfig, lambda config: _resolve(config, request, sources, start))
+        if not request.finished(config):
+            job = Finetuning(config, sources, start, device)
+            cost = config.flop_per_image(job.shares @ [len(source.channel_names) for source in sources])
+            stored = header(job.description, job.task.weights_prefix)
+            request.train(job.task, config, device, job.batches, job.validate, stored, cost)
+    return request.run.folder
+
+
+def _resolve(config: FinetuneConfig, request: RunRequest, sources: Sequence[Source], start: Weights | None) -> None:
+    require(start or not config.freeze_backbone, "freeze_backbone=true needs --weights to freeze.")
+    if start:
+        take_architecture(config, request.record["settings"], start)
+    config.model.in_channels = 1
+    train = [_rows(config, source)[0] for source in sources]
+    if config.classifier.multi_label is None:
+        config.classifier.multi_label = any(map(is_multi_label, train))
+        config.classifier.__post_init__()
+    config.resolve(sum(map(len, train)))
+
+
+def _rows(config: FinetuneConfig, source: Source) -> tuple[pa.Table, pa.Table | None]:
+    """Rows to train and to validate on. Train rows are only held out where the best weights must be chosen."""
+    if config.keep == "best" or (source.count("val") and config.eval_every != 0):
+        return train_and_validation(source, config.seed)
+    return labelled_rows(source, "train"), None
+
+
+class Finetuning:
+    """The task of a finetuning run, its batches and its validation."""
+
+    def __init__(
+        self, config: FinetuneConfig, sources: Sequence[Source], start: Weights | None, device: torch.device
+    ) -> None:
+        self.config, self.sources = config, sources
+        multi_label = bool(config.classifier.multi_label)
+        train, self.validation = zip(*(_rows(config, source) for source in sources), strict=True)
+        labels = [TrainLabels(source, rows, multi_label) for source, rows in zip(sources, train, strict=True)]
+        for source, rows, known in zip(sources, self.validation, labels, strict=True):
+            if rows is not None:  # an unknown class should stop the run now, not at its first score
+                class_numbers(rows, known.classes, source.name, multi_label)
+        self.shares = source_shares(sources, config.data.weights, [len(rows) for rows in train])
+        self.batches = self._batches(train, labels)
+        trained = [TrainedSource.of(source, known.classes) for source, known in zip(sources, labels, strict=True)]
+        recipe = {key: getattr(config, key) for key in ("steps", "batch_size", "seed", "keep")}
+        recipe |= {"job": "finetune", "start": Path(start.address).name if start else "scratch"}
+        self.description = Description(config.model, config.data.normalize, trained, recipe, config.architecture())
+        torch.manual_seed(config.seed)
+        model = self.description.channel_vit()
+        millions = sum(parameter.numel() for parameter in model.parameters()) / 1e6
+        say(f"Finetuning {self.description.kind()} of {millions:.1f}M parameters.")
+        new = load_into_channel_vit(model, start, self.description) if start else list(model.state_dict())
+        self.task = Supervised(config, model, labels, new).to(device)
+        announce(config, sources, self.shares, [len(rows) for rows in train])
+
+    def _batches(self, train: Sequence[pa.Table], labels: Sequence[TrainLabels]) -> SupervisedBatches:
+        config, layout = self.config, batch_layout(self.config)
+        return SupervisedBatches(
+            TrainingSamples(self.sources, self.shares, config.data.normalize, config.seed, layout.group_size, train),
+            labels,
+            layout,
+            config.sampling,
+            config.masking,
+            config.augment,
+            config.distort,
+            config.model.image_size,
+            (config.model.image_size // config.model.patch_size) ** 2,
+            drop_rates(config.drop_path, config.model.depth, uniform=False),
+            config.loss.sources == "sum",
+        )
+
+    def validate(self, step: int) -> dict[str, float]:
+        """Score the current weights with all channels, and keep them if they are the best so far."""
+        config, scores = self.config, {}
+        measure = "mean_average_precision" if config.classifier.multi_label else config.best_by
+        settings = EmbedConfig(workers=config.workers, precision=config.precision, compile="false")
+        for number, (source, rows) in enumerate(zip(self.sources, self.validation, strict=True)):
+            if rows is not None:
+                statistics = source.manifest.channels if config.data.normalize == "dataset" else None
+                encoder = Encoder(
+                    self.task.model, self.description, source, source.channel_names, statistics, settings, number
+                )
+                scores[f"val_{measure}/{source.name}"] = score_rows(encoder, rows, quiet=True)[measure]
+        if not scores:
+            return {}
+        mean = float(np.mean(list(scores.values())))
+        if self.task.keep_if_best(mean) or config.keep == "last":
+            say(
+                f"Validation {measure} at step {step}: {mean:.1%}"
+                + (", the best so far" if config.keep == "best" else "")
+            )
+        return (
+            scores
+            | {f"val_{measure}": mean}
+            | ({"val_best": float(self.task.best_score)} if config.keep == "best" else {})
+        )

@@ -1,0 +1,2 @@
+# The default: an MC-ViT with hierarchical channel sampling (Bao et al.). From pretrained weights it is IC-ViT.
+sampling: {kind: hcs}

@@ -1,0 +1,2 @@
+# A baseline. One convolution over all channels.
+encoder: {fusion: early}

@@ -1,0 +1,2 @@
+# A baseline. Each channel's filter is generated from a learned code.
+encoder: {fusion: hypernet}

@@ -1,0 +1,2 @@
+# A baseline. Each channel's filter is a mix of shared templates.
+encoder: {fusion: template-mixing}

@@ -1,0 +1,54 @@
+"""Muon (Jordan et al.), scaled so that it shares AdamW's rate and weight decay (Liu et al., arXiv 2502.16982).
+
+It gives torch.optim.Muon's update, and differs in two ways: matrices of one shape are orthogonalised as a batch, and
+a step can be skipped on the device.
+"""
+
+from collections import defaultdict
+from typing import Any
+
+import torch
+from torch import Tensor
+
+MOMENTUM = 0.95
+ROUNDS, COEFFICIENTS = 5, (3.4445, -4.7750, 2.0315)
+
+
+class Muon(torch.optim.Optimizer):
+    def __init__(self, groups: list[dict[str, Any]], dtype: torch.dtype) -> None:
+        super().__init__(groups, {"lr": 0.0, "weight_decay": 0.0})
+        self.dtype = dtype  # of the matrix products
+
+    @torch.no_grad()
+    def step_if(self, applied: Tensor) -> None:
+        by_shape = defaultdict(list)
+        for group in self.param_groups:
+            for weight in group["params"]:
+                if weight.grad is not None:
+                    by_shape[weight.shape].append((weight, group))
+        for shape, members in by_shape.items():
+            directions = torch.stack([self._look_ahead(weight, applied) for weight, _ in members])
+            updates = orthogonalize(directions.to(self.dtype)).to(directions.dtype) * (0.2 * max(shape) ** 0.5)
+            for (weight, group), update in zip(members, updates, strict=True):
+                weight.addcmul_(update.add_(weight, alpha=group["weight_decay"]), applied, value=-group["lr"])
+
+    def _look_ahead(self, weight: Tensor, applied: Tensor) -> Tensor:
+        """Nesterov's momentum. In a skipped step it stays as it is."""
+        assert weight.grad is not None
+        if not self.state[weight]:
+            self.state[weight]["momentum"] = torch.zeros_like(weight)
+        momentum = self.state[weight]["momentum"]
+        gradient = torch.where(applied, weight.grad, momentum)
+        return gradient.lerp_(momentum.lerp_(gradient, 1 - MOMENTUM), MOMENTUM)
+
+
+def orthogonalize(matrices: Tensor) -> Tensor:
+    """Newton-Schulz iteration, which brings the singular values of (n, rows, columns) near one."""
+    if matrices.shape[1] > matrices.shape[2]:
+        return orthogonalize(matrices.mT).mT
+    a, b, c = COEFFICIENTS
+    matrices = matrices / torch.linalg.matrix_norm(matrices, keepdim=True).clamp(min=1e-7)
+    for _ in range(ROUNDS):
+        gram = matrices @ matrices.mT
+        matrices = torch.baddbmm(matrices, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), matrices, beta=a)
+    return matrices
