@@ -5,11 +5,11 @@ import sys
 import click
 
 from icvit import __version__
-from icvit.cli import packing, scoring, training, weights
+from icvit.cli import launch, packing, scoring, training, weights
 from icvit.errors import UserError
 
 
-@click.group(commands=[*packing.COMMANDS, *training.COMMANDS, *weights.COMMANDS, *scoring.COMMANDS])
+@click.group(commands=[*packing.COMMANDS, *training.COMMANDS, *weights.COMMANDS, *scoring.COMMANDS, *launch.COMMANDS])
 @click.version_option(__version__)
 def program() -> None:
     """Foundation models for multi-channel images.

@@ -19,7 +19,7 @@ from icvit.evaluation.config import EmbedConfig
 from icvit.evaluation.encoder import Encoder, Outputs
 from icvit.files import atomic
 from icvit.jobs.encoders import open_encoder
-from icvit.jobs.shards import open_sources
+from icvit.jobs.sources import open_sources
 from icvit.weights.store import load_weights
 
 ROWS_AT_A_TIME = 8192

@@ -13,7 +13,7 @@ from icvit.evaluation import frozen
 from icvit.evaluation.accuracy import accuracy
 from icvit.evaluation.config import EvalConfig
 from icvit.jobs.encoders import open_encoder
-from icvit.jobs.shards import open_sources
+from icvit.jobs.sources import open_sources
 from icvit.weights.store import Weights, load_weights
 
 PROTOCOLS = {"knn": frozen.knn, "linear": frozen.linear, "accuracy": accuracy}

@@ -21,7 +21,7 @@ from icvit.evaluation.accuracy import score_rows
 from icvit.evaluation.config import EmbedConfig
 from icvit.evaluation.encoder import Encoder
 from icvit.jobs.runs import RunRequest, announce, batch_layout, take_architecture
-from icvit.jobs.shards import open_sources
+from icvit.jobs.sources import open_sources
 from icvit.tasks.supervised import Supervised
 from icvit.tasks.supervised_config import FinetuneConfig
 from icvit.weights.description import Description, TrainedSource

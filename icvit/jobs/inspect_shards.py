@@ -14,7 +14,7 @@ from icvit.console import progress, say, stdout
 from icvit.data.packing.options import SPLITS
 from icvit.data.shards import DamagedSampleError, Source
 from icvit.errors import require
-from icvit.jobs.shards import open_sources
+from icvit.jobs.sources import open_sources
 
 SAMPLED_IMAGES = 256  # for the shares of saturated and missing pixels
 SAMPLED_PIXELS = 2**27

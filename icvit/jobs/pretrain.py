@@ -19,7 +19,7 @@ from icvit.evaluation.config import EmbedConfig
 from icvit.evaluation.encoder import Encoder
 from icvit.evaluation.monitor import KnnMonitor
 from icvit.jobs.runs import RunRequest, announce, batch_layout, take_architecture
-from icvit.jobs.shards import open_sources
+from icvit.jobs.sources import open_sources
 from icvit.models.vit import ViT
 from icvit.tasks.distillation import Distillation
 from icvit.tasks.distillation_config import PretrainConfig
@@ -28,6 +28,7 @@ from icvit.weights.description import Description, TrainedSource
 from icvit.weights.store import Weights, header, load_weights
 from icvit.weights.strict import load_strictly
 
+HEAD_WARMUP = 0.1
 MONITOR_PLANES_PER_IMAGE = 0.1  # keeps the running k-NN to a few percent of a run's time
 
 
@@ -51,6 +52,8 @@ def _resolve(config: PretrainConfig, request: RunRequest, sources: Sequence[Sour
         take_architecture(config, request.record["settings"], start)
         require(config.model.in_channels == fused, f"{start.address} and channels.mode disagree on early fusion.")
     config.model.in_channels = fused
+    if config.head_warmup is None:  # the gradients of random heads would ruin a trained backbone
+        config.head_warmup = HEAD_WARMUP if start else 0
     config.resolve(sum(source.count("train") for source in sources))
 
 

@@ -79,7 +79,8 @@ class Distillation(Task):
     def rule(self, parameter_name: str) -> ParameterRule:
         _, part, name = parameter_name.split(".", 2)
         if part == "backbone":
-            return backbone_rule(self.student.backbone, name, self.config.optimizer)
+            rule = backbone_rule(self.student.backbone, name, self.config.optimizer)
+            return rule._replace(frozen_steps=round((self.config.head_warmup or 0) * self.steps))
         head, layer = name.split(".", 1)
         frozen_steps = 0 if layer.startswith("mlp") else round(self.config.head.freeze * self.steps)
         return ParameterRule(head, frozen_steps=frozen_steps)

@@ -50,6 +50,7 @@ class PretrainConfig(TrainingConfig):
     drop_path: float = 0.1
     drop_path_uniform: bool = True  # the same rate in every block, or rising from 0 to the rate
     head: HeadConfig = field(default_factory=HeadConfig)
+    head_warmup: float | None = None  # share of the run that trains only the new heads; null is 0.1 with --weights
     loss: LossConfig = field(default_factory=LossConfig)
     teacher: TeacherConfig = field(default_factory=TeacherConfig)
     data: DataConfig = field(default_factory=DataConfig)
@@ -60,6 +61,7 @@ class PretrainConfig(TrainingConfig):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        require(0 <= (self.head_warmup or 0) <= 1, f"head_warmup is a share of the run, got {self.head_warmup}.")
         require(0 <= self.drop_path < 1, f"drop_path must be at least 0 and below 1, got {self.drop_path}.")
 
     def resolve(self, train_rows: int) -> None:

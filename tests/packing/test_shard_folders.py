@@ -16,7 +16,8 @@ from PIL import Image
 from icvit.data.packing import pack as packing
 from icvit.errors import UserError
 from icvit.jobs.inspect_shards import inspect_shards, print_shards
-from icvit.jobs.shards import open_sources, shards
+from icvit.jobs.shards import shards
+from icvit.jobs.sources import open_sources
 
 
 @pytest.fixture

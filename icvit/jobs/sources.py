@@ -1,0 +1,73 @@
+"""Opening whatever the user names as data."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from filelock import FileLock
+
+from icvit.console import say
+from icvit.data.packing.entries import digest
+from icvit.data.packing.listings import list_source, source_name
+from icvit.data.packing.options import Options
+from icvit.data.packing.pack import STAGING, pack
+from icvit.data.shards import FORMAT_VERSION, MANIFEST, Source
+from icvit.errors import UserError, require
+from icvit.files import cache_folder
+
+
+def open_sources(addresses: Sequence[str]) -> list[Source]:
+    """The sources at `addresses`: shard folders, folders of them, or images, which are packed into the cache."""
+    sources: list[Source] = []
+    for address in addresses:
+        path = Path(address).expanduser()
+        for source in open_shards(path) or [_cached(path)]:
+            taken = {earlier.name for earlier in sources}
+            names = (source.name, *(f"{source.name}-{number}" for number in range(2, len(taken) + 2)))
+            source.name = next(name for name in names if name not in taken)
+            sources.append(source)
+    return sources
+
+
+def open_shards(path: Path) -> list[Source]:
+    """The shard folder at `path`, or those directly inside it. Empty if it is neither."""
+    if not path.is_dir():
+        return []
+    inside = (child for child in sorted(path.iterdir()) if child.is_dir() and not child.name.startswith("."))
+    folders = [path] if _holds_shards(path) else [child for child in inside if _holds_shards(child)]
+    sources = []
+    for folder in folders:
+        require(
+            (folder / MANIFEST).exists(),
+            f"{folder} has no {MANIFEST}, so its packing or copying did not finish. Run that command again.",
+        )
+        sources.append(Source(str(folder.absolute())))
+        sources[-1].check_files()
+    return sources
+
+
+def _holds_shards(folder: Path) -> bool:
+    """Other programs write a manifest.json too, beside images."""
+    return (
+        (folder / STAGING).is_dir()
+        or any(folder.glob("index/*-??????.parquet"))
+        or ((folder / MANIFEST).is_file() and any(folder.glob("*-??????.tar")))
+    )
+
+
+def _cached(source: Path) -> Source:
+    """Changed files get a new folder, because a running job may be reading the old one."""
+    entries, name = list_source(source), source_name(source)
+    out = (
+        cache_folder()
+        / "shards"
+        / digest(FORMAT_VERSION, str(source.resolve()), name, [entry.stamp() for entry in entries])
+    )
+    out.parent.mkdir(parents=True, exist_ok=True)
+    with FileLock(out.with_suffix(".lock")):
+        if not (out / MANIFEST).exists():
+            say(f"Packing {source} into {out}")
+            try:
+                pack(entries, out, name, Options())
+            except UserError as error:
+                raise UserError(f"{error}\nTo give packing options, run: icvit shards {source} --out DIR") from error
+    return open_shards(out)[0]

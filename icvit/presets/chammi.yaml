@@ -1,0 +1,7 @@
+# CHAMMI. It has no validation split, so a finetuning run stands for its last weights.
+finetune:
+  keep: last
+  classifier: {kind: proxy, temperature: 0.07}
+  loss: {sources: sum}
+  augment: {area: [0.8, 1.0], aspect: [0.9, 1.1], flips: true, turns: false}
+  distort: {warp: 0.2}

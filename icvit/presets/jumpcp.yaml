@@ -1,0 +1,5 @@
+# JUMP-CP, plate BR00116991.
+finetune:
+  keep: best
+  augment: {area: [1, 1], aspect: [1, 1], flips: false, turns: false}
+  distort: {pad: 32, rotate: 0.5, defocus: 0.5, holes: 0.5}
