@@ -38,6 +38,7 @@ class RunRequest:
             "job": schema.section,
             "settings": configs.gather(schema, words),
             "data": [[source.name, source.fingerprint] for source in sources],
+            "addresses": [source.address for source in sources],  # for the report; data may move between resumes
             "weights": weights.fingerprint if weights else None,
         }
         self.resumes = self.run.exists()
