@@ -28,6 +28,15 @@ def say(message: str) -> None:
 
 
 @contextmanager
+def hushed() -> Iterator[None]:
+    before, stderr.quiet = stderr.quiet, True
+    try:
+        yield
+    finally:
+        stderr.quiet = before
+
+
+@contextmanager
 def progress(title: str | None, total: int, done: int = 0) -> Iterator[Callable[..., None]]:
     """Yield `advance(count=1, note=None)`, which moves a bar on a terminal and prints an occasional line elsewhere.
 

@@ -1,15 +1,21 @@
 """Several processes as one. With a single process every function here does nothing."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from icvit.errors import require
+from icvit.errors import UserError, require
+
+Result = TypeVar("Result")
+
+PATIENCE = timedelta(minutes=30)  # with a process that neither answers nor ends, such as one on a lost node
 
 
 @dataclass(frozen=True)
@@ -46,15 +52,26 @@ class BatchLayout:
 
 @contextmanager
 def process_group(device: torch.device) -> Iterator[None]:
-    """Join the processes that torchrun started, if it did."""
+    """Join the processes that torchrun or `icvit launch` started, if one of them did."""
     if int(os.environ.get("WORLD_SIZE", "1")) == 1 or dist.is_initialized():
         yield
         return
-    dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
+    on_gpu = device.type == "cuda"
+    dist.init_process_group("nccl" if on_gpu else "gloo", timeout=PATIENCE, device_id=device if on_gpu else None)
+    failed = False
     try:
         yield
+    except Exception:
+        failed = True
+        raise
     finally:
-        dist.destroy_process_group()
+        if not (failed and on_gpu):  # NCCL would wait for the others, which wait for this one
+            dist.destroy_process_group()
+
+
+def launch_rank() -> int:
+    """The rank, also before the processes have joined and after they have parted."""
+    return int(os.environ.get("RANK", "0"))
 
 
 def rank() -> int:
@@ -68,6 +85,31 @@ def world_size() -> int:
 def barrier() -> None:
     if world_size() > 1:
         dist.barrier()
+
+
+def on_first(work: Callable[[], Result]) -> Result:
+    """Only the first process does the work. All wait for it, and get its result or the user's mistake."""
+    if world_size() == 1:
+        return work()
+    outcome: list[Any] = [None, None]
+    if rank() == 0:
+        try:
+            outcome[0] = work()
+        except (UserError, OSError) as error:
+            outcome[1] = str(error)
+    dist.broadcast_object_list(outcome)
+    require(outcome[1] is None, outcome[1])
+    result: Result = outcome[0]
+    return result
+
+
+def greatest(numbers: Sequence[int], device: torch.device) -> list[int]:
+    """Each number's maximum over processes. With several, the host waits for the device."""
+    if world_size() == 1:
+        return list(numbers)
+    values = torch.tensor(numbers, dtype=torch.int64, device=device)
+    dist.all_reduce(values, dist.ReduceOp.MAX)
+    return values.tolist()
 
 
 def total(values: Tensor) -> Tensor:

@@ -1,6 +1,9 @@
 """Batches from worker processes to the device, and what the batches of every task share."""
 
-from collections.abc import Callable, Iterator, Sequence
+import os
+import signal
+import threading
+from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
 
@@ -12,12 +15,14 @@ from torch import Tensor
 from torch.utils._pytree import tree_map, tree_map_only
 from torch.utils.data import DataLoader, Dataset
 
-from icvit.data.order import Sample, SampleOrder, Stream, generator
+from icvit.data.order import WINDOW_SHARDS, Sample, SampleOrder, Stream, generator
 from icvit.data.scaling import Normalization, standardize
-from icvit.data.shards import Source
+from icvit.data.shards import DamagedSampleError, Source
 from icvit.errors import UserError
 
 Batch = TypeVar("Batch")
+
+SUBSTITUTE_DRAWS = 100
 
 
 @dataclass
@@ -26,7 +31,9 @@ class DataConfig:
     normalize: Normalization = "dataset"  # z-score by the train split's statistics, or each plane by its own
 
 
-def stream(make: Callable[[int], Batch], numbers: range, workers: int, device: torch.device) -> Iterator[Batch]:
+def stream(
+    make: Callable[[int], Batch], numbers: range, workers: int, device: torch.device
+) -> Generator[Batch, None, None]:
     """`make(number)` for each number in order, computed ahead by `workers` processes, with its tensors on `device`."""
     loader = DataLoader(
         _Calls(make),
@@ -34,6 +41,7 @@ def stream(make: Callable[[int], Batch], numbers: range, workers: int, device: t
         sampler=numbers,
         collate_fn=_unchanged,
         num_workers=workers,
+        worker_init_fn=_outlast_stop_signals,
         pin_memory=device.type == "cuda",
         generator=torch.Generator(),  # so that starting the workers leaves the global generator alone
     )
@@ -54,6 +62,21 @@ class _Calls(Dataset[Any], Generic[Batch]):
             return error
 
 
+def _outlast_stop_signals(_worker: int) -> None:
+    """Schedulers and Ctrl-C signal all of a job's processes, and training needs batches until it has saved."""
+    if not hasattr(signal, "sigwaitinfo"):
+        return
+    parent = os.getppid()
+
+    def exit_when_the_loader_says() -> None:
+        while signal.sigwaitinfo({signal.SIGTERM}).si_pid != parent:
+            pass
+        os._exit(0)
+
+    signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM, signal.SIGUSR2, signal.SIGINT})
+    threading.Thread(target=exit_when_the_loader_says, daemon=True).start()
+
+
 def _unchanged(batch: Batch) -> Batch:
     return batch
 
@@ -70,18 +93,34 @@ class TrainingSamples:
         group_size: int,
         rows: Sequence[pa.Table] | None = None,
     ) -> None:
-        self.sources, self.normalize, self.seed, self.group_size = sources, normalize, seed, group_size
+        self.sources = [source.keeping(WINDOW_SHARDS + 1) for source in sources]
+        self.normalize, self.seed, self.group_size = normalize, seed, group_size
+        self.damaged: set[Sample] = set()  # found by `read`, and then avoided by `group`
         self.order = SampleOrder(sources, shares, seed, rows)
 
     def group(self, number: int) -> tuple[list[Sample], np.random.Generator]:
         """A group's samples, and the generator of everything that is random about them."""
         samples = self.order.between(number * self.group_size, (number + 1) * self.group_size)
+        if self.damaged:
+            samples = [self._sound(sample, number * self.group_size + place) for place, sample in enumerate(samples)]
         return samples, generator(self.seed, Stream.GROUP, number)
+
+    def _sound(self, sample: Sample, position: int) -> Sample:
+        rng = generator(self.seed, Stream.SUBSTITUTE, position)
+        for _ in range(SUBSTITUTE_DRAWS):
+            if sample not in self.damaged:
+                return sample
+            sample = self.order.any_of(sample.source, rng)
+        raise UserError(f"All of {self.sources[sample.source].address} seems damaged. Copy or pack it again.")
 
     def read(self, sample: Sample, channels: Sequence[int], view_size: int) -> tuple[np.ndarray, np.ndarray]:
         """Standardised (C, H, W) planes, and (C,) where a stored 0 lies in them."""
         source = self.sources[sample.source]
-        planes = source.read_valid(sample.shard, sample.slot, channels)
+        try:
+            planes = source.read_valid(sample.shard, sample.slot, channels)
+        except DamagedSampleError:
+            self.damaged.add(sample)
+            raise
         statistics = [source.manifest.channels[channel] for channel in channels]
         zeros = standardize(planes, statistics if self.normalize == "dataset" else None)
         # Crops of a huge image are shrunk anyway. Averaging it down to 2-4 view sizes first bounds a batch's memory.

@@ -21,6 +21,7 @@ class Stream(IntEnum):
     GROUP = 2
     STEP = 3
     HOLDOUT = 4
+    SUBSTITUTE = 5
 
 
 def generator(seed: int, stream: Stream, *place: int) -> np.random.Generator:
@@ -71,6 +72,9 @@ class SampleOrder:
         draws = np.concatenate([np.arange(low, high) for low, high in zip(first, last, strict=True)])
         due = np.argsort((draws + 0.5) / self.shares[sources], kind="stable")[start - first.sum() :][: stop - start]
         return [self.passes[source].draw(k) for source, k in zip(sources[due], draws[due].tolist(), strict=True)]
+
+    def any_of(self, source: int, rng: np.random.Generator) -> Sample:
+        return self.passes[source].draw(int(rng.integers(self.passes[source].length)))
 
 
 class _Passes:

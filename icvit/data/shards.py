@@ -1,5 +1,6 @@
 """The shard format, and random access to it. docs/formats.md describes the files."""
 
+import copy
 import hashlib
 import io
 import json
@@ -7,6 +8,7 @@ import math
 import operator
 import re
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import astuple, dataclass
 from functools import lru_cache
 from typing import Self
@@ -16,13 +18,15 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from icvit.data import storage
+from icvit.data import staging, storage
 from icvit.errors import UserError, require, suggest
 from icvit.files import check_format
 
 FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
 SHARD_NAME = r"(train|val|test)-\d{6}"
+KEPT_INDEXES = 512  # of shards, in memory; reading in the order of the user's listing jumps between all of them
+CHECKS_AT_A_TIME = 16
 USER_COLUMN_PREFIX = "meta."  # the user's own columns are text, under this prefix
 INDEX_SCHEMA = pa.schema(
     {
@@ -43,6 +47,10 @@ INDEX_SCHEMA = pa.schema(
 
 class DamagedSampleError(UserError):
     """A sample's bytes are not the ones that were packed."""
+
+    def __init__(self, message: str, sample: str = "") -> None:
+        super().__init__(message)
+        self.sample = sample  # tells it from all others, wherever its shard lies
 
 
 @dataclass(frozen=True)
@@ -120,12 +128,12 @@ def checksum(member: bytes) -> int:
     return imagecodecs.deflate_crc32(member)
 
 
-@lru_cache(maxsize=512)
-def _locations(index: str, shard: Shard) -> dict[str, np.ndarray]:
+def _read_locations(index: str, shard: Shard) -> dict[str, np.ndarray]:
     """Where a shard's planes lie: (samples, C) offsets, sizes and checksums; (samples,) height, width and nodata."""
     table = _read_index(index, shard, ["offsets", "sizes", "checksums", "height", "width", "nodata"])
+    narrow = np.uint32 if shard.bytes < 2**32 else np.int64  # every worker holds hundreds of these
     return {
-        name: np.array(column.combine_chunks().flatten()).reshape(shard.samples, -1)
+        name: np.array(column.combine_chunks().flatten()).astype(narrow).reshape(shard.samples, -1)
         if pa.types.is_list(column.type)
         else np.array(column)
         for name, column in zip(table.column_names, table.columns, strict=True)
@@ -155,6 +163,8 @@ class Source:
         self.manifest = Manifest.load(f"{self.address}/{MANIFEST}")
         self.name = self.manifest.name
         self.channel_names = [channel.name for channel in self.manifest.channels]
+        self._located: dict[int, dict[str, np.ndarray]] = {}
+        self._kept = KEPT_INDEXES
 
     @property
     def fingerprint(self) -> str:
@@ -165,15 +175,24 @@ class Source:
     def count(self, split: str | None = None) -> int:
         return sum(shard.samples for shard in self.manifest.shards if split in (None, shard.split))
 
+    def keeping(self, shards: int) -> Self:
+        """The same source, for a reader that needs the index of only so many shards at a time."""
+        narrowed = copy.copy(self)
+        narrowed._located, narrowed._kept = {}, shards
+        return narrowed
+
     def check_files(self) -> None:
         """Find a missing or cut tar now, not hours into a run."""
-        for shard in self.manifest.shards:
-            tar = self._tar(shard)
-            try:
-                whole = len(storage.read_range(tar, shard.bytes - 1, 2)) == 1
-            except FileNotFoundError:
-                raise UserError(f"{tar} is missing. Copy the shard or pack the images again.") from None
-            require(whole, f"{tar} does not have its {shard.bytes:,} bytes. Copy the shard or pack the images again.")
+        with ThreadPoolExecutor(CHECKS_AT_A_TIME) as threads:
+            list(threads.map(self._check_file, self.manifest.shards))
+
+    def _check_file(self, shard: Shard) -> None:
+        tar = self._tar(shard)
+        try:
+            whole = storage.size(tar) == shard.bytes
+        except FileNotFoundError:
+            raise UserError(f"{tar} is missing. Copy the shard or pack the images again.") from None
+        require(whole, f"{tar} does not have its {shard.bytes:,} bytes. Copy the shard or pack the images again.")
 
     def channel_indices(self, names: Sequence[str] | None) -> list[int]:
         """Where the named channels lie. None means all."""
@@ -197,18 +216,10 @@ class Source:
 
     def read(self, shard: int, slot: int, channels: Sequence[int]) -> np.ndarray:
         """(len(channels), H, W), as stored. No other channel is read."""
-        entry = self.manifest.shards[shard]
-        at = _locations(self._index(entry), entry)
+        at = self._locations(shard)
         planes = np.empty((len(channels), at["height"][slot], at["width"][slot]), self.manifest.dtype)
-        tar = self._tar(entry)
         for plane, channel in zip(planes, channels, strict=True):
-            member = storage.read_range(tar, int(at["offsets"][slot, channel]), int(at["sizes"][slot, channel]))
-            if checksum(member) != at["checksums"][slot, channel]:
-                sample = _read_index(self._index(entry), entry, ["id"])["id"][slot]
-                raise DamagedSampleError(
-                    f"{tar}: channel '{self.channel_names[channel]}' of '{sample}' is damaged or cut short. "
-                    "Copy the shard or pack the images again."
-                )
+            member = self._member(shard, slot, channel)
             # The index gives shape and dtype, which spares parsing the npy header: the pixels are the tail.
             npy = imagecodecs.zstd_decode(member)
             plane[:] = np.frombuffer(npy, plane.dtype, offset=len(npy) - plane.nbytes).reshape(plane.shape)
@@ -217,17 +228,38 @@ class Source:
     def read_valid(self, shard: int, slot: int, channels: Sequence[int]) -> np.ndarray:
         """As `read`, in float32, with NaN for nodata and infinities."""
         stored = self.read(shard, slot, channels)
-        entry = self.manifest.shards[shard]
-        nodata = _locations(self._index(entry), entry)["nodata"][slot]
+        nodata = self._locations(shard)["nodata"][slot]
         if stored.dtype.kind == "f" or not np.isnan(nodata):
             stored = np.where(is_valid(stored, None if np.isnan(nodata) else nodata), stored, np.float32("nan"))
         return stored.astype(np.float32, copy=False)
 
     def signatures(self, shard: int) -> list[bytes]:
         """For each slot, bytes that are equal for samples with equal pixels, and for hardly any others."""
-        entry = self.manifest.shards[shard]
-        at = _locations(self._index(entry), entry)
+        at = self._locations(shard)
         return [row.tobytes() for row in np.hstack([at["checksums"], at["sizes"].astype(np.uint32)])]
+
+    def _member(self, shard: int, slot: int, channel: int) -> bytes:
+        entry, at = self.manifest.shards[shard], self._locations(shard)
+        tar, place = self._tar(entry), (int(at["offsets"][slot, channel]), int(at["sizes"][slot, channel]))
+        # The second try is at the origin: the fault may lie in the staged copy, or in one transfer.
+        for address in (staging.nearest(tar, f"{entry.digest}-{entry.bytes}", entry.bytes), tar):
+            member = storage.read_range(address, *place)
+            if checksum(member) == at["checksums"][slot, channel]:
+                return member
+        sample = _read_index(self._index(entry), entry, ["id"])["id"][slot]
+        raise DamagedSampleError(
+            f"{tar}: channel '{self.channel_names[channel]}' of '{sample}' is damaged or cut short. "
+            "Copy the shard or pack the images again.",
+            f"{entry.digest}/{slot}",
+        )
+
+    def _locations(self, shard: int) -> dict[str, np.ndarray]:
+        if shard not in self._located:
+            if len(self._located) >= self._kept:
+                del self._located[next(iter(self._located))]  # the one read longest ago
+            entry = self.manifest.shards[shard]
+            self._located[shard] = _read_locations(self._index(entry), entry)
+        return self._located[shard]
 
     def _tar(self, shard: Shard) -> str:
         return f"{self.address}/{shard.name}.tar"

@@ -1,15 +1,15 @@
 """`icvit finetune`: a classifier on all channels, from pretrained weights or from scratch."""
 
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
 import torch
 
-from icvit import config as configs
 from icvit import distributed, hardware
-from icvit.console import say
+from icvit.console import hushed, say
 from icvit.data.labels import TrainLabels, class_numbers, is_multi_label, labelled_rows, train_and_validation
 from icvit.data.loader import TrainingSamples
 from icvit.data.order import source_shares
@@ -20,36 +20,49 @@ from icvit.errors import require
 from icvit.evaluation.accuracy import score_rows
 from icvit.evaluation.config import EmbedConfig
 from icvit.evaluation.encoder import Encoder
+from icvit.jobs import train as training
 from icvit.jobs.runs import RunRequest, announce, batch_layout, take_architecture
-from icvit.jobs.sources import open_sources
 from icvit.tasks.supervised import Supervised
 from icvit.tasks.supervised_config import FinetuneConfig
 from icvit.weights.description import Description, TrainedSource
-from icvit.weights.store import Weights, header, load_weights
+from icvit.weights.store import Weights, header
 from icvit.weights.transfer import load_into_channel_vit
 
 
 def finetune(*settings: str, data: Sequence[str | Path], out: str | Path, weights: str | Path | None = None) -> Path:
     """Start or resume the run in `out`. `settings` are presets, YAML files and `key=value` pairs."""
-    configs.load(FinetuneConfig, settings)  # a typo should not wait for the data to be packed
     device = hardware.pick_device()
     with distributed.process_group(device):
-        sources = open_sources([str(address) for address in data])
-        start = load_weights(weights) if weights else None
-        request = RunRequest(FinetuneConfig, settings, sources, start, Path(out).expanduser())
-        config = request.config(FinetuneConfig, lambda config: _resolve(config, request, sources, start))
-        if not request.finished(config):
-            job = Finetuning(config, sources, start, device)
-            cost = config.flop_per_image(job.shares @ [len(source.channel_names) for source in sources])
-            stored = header(job.description, job.task.weights_prefix)
-            request.train(job.task, config, device, job.batches, job.validate, stored, cost)
+        request = RunRequest(FinetuneConfig, settings, data, out, weights, _resolve)
+        if not request.finished():
+            job = Finetuning(request.config, request.sources, request.start, device)
+            cost = request.config.flop_per_image(job.shares @ [len(source.channel_names) for source in job.sources])
+            validate = partial(job.validate, request.validated_sources())
+            training.train(
+                request, job.task, device, job.batches, validate, header(job.description, job.task.weights_prefix), cost
+            )
     return request.run.folder
 
 
-def _resolve(config: FinetuneConfig, request: RunRequest, sources: Sequence[Source], start: Weights | None) -> None:
+def rehearse(
+    *settings: str, data: Sequence[str | Path], out: str | Path, weights: str | Path | None = None
+) -> RunRequest[FinetuneConfig]:
+    """Raise the mistakes that `finetune` would, without training or writing."""
+    request = RunRequest(FinetuneConfig, settings, data, out, weights, _resolve)
+    with hushed():
+        Finetuning(request.config, request.sources, request.start, torch.device("cpu"))
+    return request
+
+
+def _resolve(config: FinetuneConfig, request: RunRequest[FinetuneConfig]) -> None:
+    sources, start = request.sources, request.start
+    require(
+        config.parallel != "fsdp" or len(sources) == 1,  # each source in a micro-batch is a pass through the blocks
+        "parallel=fsdp finetunes on one source: with several, processes would fall out of step. Use parallel=ddp.",
+    )
     require(start or not config.freeze_backbone, "freeze_backbone=true needs --weights to freeze.")
     if start:
-        take_architecture(config, request.record["settings"], start)
+        take_architecture(config, request.settings, start)
     config.model.in_channels = 1
     train = [_rows(config, source)[0] for source in sources]
     if config.classifier.multi_label is None:
@@ -108,12 +121,12 @@ class Finetuning:
             config.loss.sources == "sum",
         )
 
-    def validate(self, step: int) -> dict[str, float]:
+    def validate(self, sources: Sequence[Source], step: int) -> dict[str, float]:
         """Score the current weights with all channels, and keep them if they are the best so far."""
         config, scores = self.config, {}
         measure = "mean_average_precision" if config.classifier.multi_label else config.best_by
         settings = EmbedConfig(workers=config.workers, precision=config.precision, compile="false")
-        for number, (source, rows) in enumerate(zip(self.sources, self.validation, strict=True)):
+        for number, (source, rows) in enumerate(zip(sources, self.validation, strict=True)):
             if rows is not None:
                 statistics = source.manifest.channels if config.data.normalize == "dataset" else None
                 encoder = Encoder(

@@ -6,7 +6,6 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from icvit import config as configs
 from icvit import distributed, hardware
 from icvit.console import say
 from icvit.data.loader import TrainingSamples
@@ -19,13 +18,13 @@ from icvit.evaluation.config import EmbedConfig
 from icvit.evaluation.encoder import Encoder
 from icvit.evaluation.monitor import KnnMonitor
 from icvit.jobs.runs import RunRequest, announce, batch_layout, take_architecture
-from icvit.jobs.sources import open_sources
+from icvit.jobs.train import train
 from icvit.models.vit import ViT
 from icvit.tasks.distillation import Distillation
 from icvit.tasks.distillation_config import PretrainConfig
 from icvit.training.run import Run
 from icvit.weights.description import Description, TrainedSource
-from icvit.weights.store import Weights, header, load_weights
+from icvit.weights.store import header
 from icvit.weights.strict import load_strictly
 
 HEAD_WARMUP = 0.1
@@ -34,22 +33,28 @@ MONITOR_PLANES_PER_IMAGE = 0.1  # keeps the running k-NN to a few percent of a r
 
 def pretrain(*settings: str, data: Sequence[str | Path], out: str | Path, weights: str | Path | None = None) -> Path:
     """Start or resume the run in `out`. `settings` are presets, YAML files and `key=value` pairs."""
-    configs.load(PretrainConfig, settings)  # a typo should not wait for the data to be packed
     device = hardware.pick_device()
     with distributed.process_group(device):
-        sources = open_sources([str(address) for address in data])
-        start = load_weights(weights) if weights else None
-        request = RunRequest(PretrainConfig, settings, sources, start, Path(out).expanduser())
-        config = request.config(PretrainConfig, lambda config: _resolve(config, request, sources, start))
-        if not request.finished(config):
-            _train(request, config, sources, start, device)
+        request = RunRequest(PretrainConfig, settings, data, out, weights, _resolve)
+        if not request.finished():
+            _train(request, device)
     return request.run.folder
 
 
-def _resolve(config: PretrainConfig, request: RunRequest, sources: Sequence[Source], start: Weights | None) -> None:
+def rehearse(
+    *settings: str, data: Sequence[str | Path], out: str | Path, weights: str | Path | None = None
+) -> RunRequest[PretrainConfig]:
+    """Raise the mistakes that `pretrain` would, without training or writing."""
+    request = RunRequest(PretrainConfig, settings, data, out, weights, _resolve)
+    pretraining_batches(request.config, request.sources, source_shares(request.sources, request.config.data.weights))
+    return request
+
+
+def _resolve(config: PretrainConfig, request: RunRequest[PretrainConfig]) -> None:
+    sources, start = request.sources, request.start
     fused = config.channels.most(sources) if config.channels.mode == "fused" else 1
     if start:
-        take_architecture(config, request.record["settings"], start)
+        take_architecture(config, request.settings, start)
         require(config.model.in_channels == fused, f"{start.address} and channels.mode disagree on early fusion.")
     config.model.in_channels = fused
     if config.head_warmup is None:  # the gradients of random heads would ruin a trained backbone
@@ -57,9 +62,8 @@ def _resolve(config: PretrainConfig, request: RunRequest, sources: Sequence[Sour
     config.resolve(sum(source.count("train") for source in sources))
 
 
-def _train(
-    request: RunRequest, config: PretrainConfig, sources: Sequence[Source], start: Weights | None, device: torch.device
-) -> None:
+def _train(request: RunRequest[PretrainConfig], device: torch.device) -> None:
+    config, sources, start = request.config, request.sources, request.start
     shares = source_shares(sources, config.data.weights)
     batches = pretraining_batches(config, sources, shares)
     torch.manual_seed(config.seed)
@@ -82,9 +86,10 @@ def _train(
         f"{config.crops.local_size} px."
     )
     announce(config, sources, shares, [source.count("train") for source in sources])
-    monitor = _monitor(task.teacher.backbone, description, sources if config.eval_every else [], config, request.run)
+    watched = request.validated_sources() if config.eval_every else []
+    monitor = _monitor(task.teacher.backbone, description, watched, config, request.run)
     cost = config.flop_per_image(batches.most_channels // config.model.in_channels)
-    request.train(task, config, device, batches, monitor, header(description, "task.teacher.backbone."), cost)
+    train(request, task, device, batches, monitor, header(description, "task.teacher.backbone."), cost)
 
 
 def pretraining_batches(config: PretrainConfig, sources: Sequence[Source], shares: np.ndarray) -> MultiCropBatches:

@@ -1,64 +1,74 @@
-"""What pretraining and finetuning share: opening a run, new or resumed, and training it."""
+"""What pretraining and finetuning share: opening a run, new or resumed."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, Generic, TypeVar
 
 import numpy as np
-import torch
 
 from icvit import config as configs
-from icvit import distributed, hardware
+from icvit import distributed, tensorfile
 from icvit.console import say
-from icvit.data.loader import stream
+from icvit.data.damage import Blanking, DamageLog
 from icvit.data.shards import Source
 from icvit.errors import require
+from icvit.jobs.sources import open_sources
 from icvit.training.config import TrainingConfig
-from icvit.training.loop import Loop
 from icvit.training.run import Run
-from icvit.training.stepper import Stepper
-from icvit.training.task import Task
-from icvit.weights.store import Weights
+from icvit.training.sinks import require_installed
+from icvit.weights.store import Weights, load_weights
 
 Config = TypeVar("Config", bound=TrainingConfig)
 
 # These change how a run goes, not what it learns, so they may differ when it resumes.
-HARMLESS = ("workers", "log_every", "checkpoint_every", "compile", "accumulate")
+HARMLESS = (
+    *("workers", "compile", "accumulate", "parallel", "recompute"),
+    *("log_every", "sinks", "checkpoint_every", "checkpoint_minutes", "max_damaged"),
+)
 
 
-class RunRequest:
-    """A training command, and the run folder that it starts or resumes."""
+class RunRequest(Generic[Config]):
+    """A training command, and the run folder that it starts or resumes. Making one writes nothing there."""
 
     def __init__(
-        self, schema: type[Config], words: Sequence[str], sources: Sequence[Source], weights: Weights | None, out: Path
+        self,
+        schema: type[Config],
+        words: Sequence[str],
+        data: Sequence[str | Path],
+        out: str | Path,
+        weights: str | Path | None,
+        resolve: Callable[[Config, "RunRequest[Config]"], None],
     ) -> None:
-        self.run = Run(out)
+        """`resolve` fills in the values that follow from the data and the weights."""
+        self.settings, self.run = configs.gather(schema, words), Run(Path(out).expanduser())
+        requested = configs.build(schema, self.settings)  # a typo should not wait for the data to be packed
+        require_installed(requested.sinks)
+        self.sources = open_sources([str(address) for address in data])
+        self.start = load_weights(weights) if weights else None
         self.record: dict[str, Any] = {
             "job": schema.section,
-            "settings": configs.gather(schema, words),
-            "data": [[source.name, source.fingerprint] for source in sources],
-            "addresses": [source.address for source in sources],  # for the report; data may move between resumes
-            "weights": weights.fingerprint if weights else None,
+            "settings": self.settings,
+            "data": [[source.name, source.fingerprint] for source in self.sources],
+            "addresses": [source.address for source in self.sources],  # for the report; data may move between resumes
+            "weights": self.start.fingerprint if self.start else None,
         }
-        self.resumes = self.run.exists()
+        self.resumes, folder = self.run.exists(), self.run.folder
         require(
-            self.resumes or not out.exists() or (out.is_dir() and all(map(self.run.owns, out.iterdir()))),
-            f"{out} exists and is not a run. Give a new or empty folder as --out.",
+            self.resumes or not folder.exists() or (folder.is_dir() and all(map(self.run.owns, folder.iterdir()))),
+            f"{folder} exists and is not a run. Give a new or empty folder as --out.",
         )
+        resolve(requested, self)
+        self.config = self._saved_config(requested, resolve) if self.resumes else requested
+        self.damage = DamageLog(self.run.damage_folder, self.config.max_damaged)
 
-    def config(self, schema: type[Config], resolve: Callable[[Config], None]) -> Config:
-        """The saved config if the run exists, else the requested one, with `resolve` filling in derived values."""
-        requested = configs.build(schema, self.record["settings"])
-        resolve(requested)
-        if not self.resumes:
-            return requested
-        saved = self.run.record()
+    def _saved_config(self, requested: Config, resolve: Callable[[Config, "RunRequest[Config]"], None]) -> Config:
+        saved, schema = self.run.record(), type(requested)
         for key, what in (("job", "command"), ("data", "data"), ("weights", "--weights")):
             self._refuse_if(saved[key] != self.record[key], [f"{what}: {saved[key]} -> {self.record[key]}"])
         # Both commands are read with today's defaults, so that only what the user changed shows.
         original, config = configs.build(schema, saved["settings"]), configs.load(schema, [str(self.run.config_file)])
-        resolve(original)
+        resolve(original, self)
         before, stored, now = configs.flatten(original), configs.flatten(config), configs.flatten(requested)
         changed = [key for key in now if now[key] not in (before[key], stored[key]) and key not in HARMLESS]
         self._refuse_if(bool(changed), [f"{key}: {stored[key]} -> {now[key]}" for key in changed])
@@ -70,37 +80,24 @@ class RunRequest:
         opening = f"{self.run.folder} was started differently. Repeat its command to resume, or use another --out."
         require(not differs, "\n  ".join([opening, *differences]))
 
-    def finished(self, config: TrainingConfig) -> bool:
-        done = self.resumes and self.run.last_step() == config.steps
+    def finished(self) -> bool:
+        def is_finished() -> bool:
+            saved = self.resumes and self.run.last_step() == self.config.steps
+            return saved and tensorfile.is_sound(self.run.checkpoints()[-1])
+
+        done = distributed.on_first(is_finished)
         if done:
-            say(f"{self.run.folder} has already finished its {config.steps} steps.")
+            say(f"{self.run.folder} has already finished its {self.config.steps} steps.")
         return done
 
-    def train(
-        self,
-        task: Task,
-        config: TrainingConfig,
-        device: torch.device,
-        make_batches: Callable[[int], Sequence[Any]],
-        validate: Callable[[int], dict[str, float]],
-        header: dict[str, Any],
-        flop_per_image: float,
-    ) -> None:
-        images = ((config.steps or 0) - (self.run.last_step() or 0)) * config.batch_size / distributed.world_size()
-        compiled = hardware.should_compile(config.compile, device, images * flop_per_image)
-        stepper = Stepper(task, config, device, compiled)
-        workers = hardware.pick_workers(config.workers, device)
-        say(
-            f"Running on {distributed.world_size()} x {device.type} in {stepper.precision}, with {workers} loader "
-            f"workers each{'; compiling makes the first step slow' if compiled else ''}."
-        )
-        distributed.barrier()  # all have seen the folder as it was
-        if not self.resumes and distributed.rank() == 0:
-            self.run.create(configs.to_yaml(config), self.record)
-        Loop(
-            stepper, config, self.run, lambda steps: stream(make_batches, steps, workers, device), validate, header
-        ).train()
-        say(f"Saved to {self.run.folder}")
+    def create(self) -> None:
+        """Fix the run's config and data, unless an earlier start has. The caller holds the lock."""
+        if not self.resumes:
+            require(not self.run.exists(), f"Another job has just started {self.run.folder}. Use another --out.")
+            self.run.create(configs.to_yaml(self.config), self.record)
+
+    def validated_sources(self) -> list[Source]:
+        return [Blanking(source, self.damage) for source in self.sources]
 
 
 def take_architecture(config: Any, settings: configs.Settings, weights: Weights) -> None:

@@ -5,7 +5,8 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from icvit.console import say
+from icvit.console import say, speaks
+from icvit.data import storage
 from icvit.data.packing.entries import digest
 from icvit.data.packing.listings import list_source, source_name
 from icvit.data.packing.options import Options
@@ -20,7 +21,7 @@ def open_sources(addresses: Sequence[str]) -> list[Source]:
     sources: list[Source] = []
     for address in addresses:
         path = Path(address).expanduser()
-        for source in open_shards(path) or [_cached(path)]:
+        for source in _open_remote(address) if storage.is_remote(address) else open_shards(path) or [_cached(path)]:
             taken = {earlier.name for earlier in sources}
             names = (source.name, *(f"{source.name}-{number}" for number in range(2, len(taken) + 2)))
             source.name = next(name for name in names if name not in taken)
@@ -40,9 +41,23 @@ def open_shards(path: Path) -> list[Source]:
             (folder / MANIFEST).exists(),
             f"{folder} has no {MANIFEST}, so its packing or copying did not finish. Run that command again.",
         )
-        sources.append(Source(str(folder.absolute())))
-        sources[-1].check_files()
+        sources.append(_checked(Source(str(folder.absolute()))))
     return sources
+
+
+def _open_remote(address: str) -> list[Source]:
+    address = address.rstrip("/")
+    if storage.exists(f"{address}/{MANIFEST}"):
+        return [_checked(Source(address))]
+    folders = [folder for folder in storage.subfolders(address) if storage.exists(f"{folder}/{MANIFEST}")]
+    require(folders, f"{address} has no {MANIFEST}. Check the address: remote data must be packed by `icvit shards`.")
+    return [_checked(Source(folder)) for folder in folders]
+
+
+def _checked(source: Source) -> Source:
+    if speaks():  # hundreds of processes need not each ask for thousands of files
+        source.check_files()
+    return source
 
 
 def _holds_shards(folder: Path) -> bool:

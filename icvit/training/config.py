@@ -55,8 +55,13 @@ class TrainingConfig:
     workers: int | None = None  # loader processes; null follows the allotted cores
     precision: Precision = "auto"
     compile: Literal["auto", "true", "false"] = "auto"  # auto: where a compiler exists and the run repays it
+    parallel: Literal["ddp", "fsdp"] = "ddp"  # fsdp splits weights, gradients and optimiser state over processes
+    recompute: bool = False  # activation checkpointing: less memory, for one more forward pass of the blocks
     log_every: int = 20
+    sinks: list[Literal["tensorboard", "wandb"]] = field(default_factory=list)  # where metrics also go
     checkpoint_every: int = 1000
+    checkpoint_minutes: float = 30  # a checkpoint is also saved when the last one is this old
+    max_damaged: int = 100  # damaged samples that are replaced before the run stops
     eval_every: int | None = None  # steps between scores on validation rows; null is 5 times a run, 0 is never
     optimizer: OptimizerConfig = field(default_factory=OptimizerConfig)
 
@@ -64,8 +69,9 @@ class TrainingConfig:
         for key in ("batch_size", "accumulate", "group_size", "log_every", "checkpoint_every"):
             value = getattr(self, key)
             require(value is None or value >= 1, f"{key} must be at least 1, got {value}.")
-        for key in ("steps", "epochs", "seed", "workers", "eval_every"):
+        for key in ("steps", "epochs", "seed", "workers", "eval_every", "max_damaged"):
             require((getattr(self, key) or 0) >= 0, f"{key} cannot be negative, got {getattr(self, key)}.")
+        require(self.checkpoint_minutes > 0, f"checkpoint_minutes must be above 0, got {self.checkpoint_minutes}.")
         require(self.steps is not None or self.epochs is not None, "Set steps or epochs.")
         require(
             self.batch_size % (self.group_size or 1) == 0,

@@ -1,4 +1,4 @@
-"""The one training loop: steps, logging, validation and checkpoints."""
+"""The one training loop: steps, logging, validation, checkpoints and stopping."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -9,85 +9,93 @@ from icvit.console import progress, say
 from icvit.errors import require
 from icvit.training.config import TrainingConfig
 from icvit.training.meter import Meter
-from icvit.training.run import Run
+from icvit.training.saver import Saver
+from icvit.training.signals import STOP_SIGNALS, Stopped, StopRequest
+from icvit.training.sinks import Log
 from icvit.training.stepper import Stepper
 
 MAX_FAILED_STEPS = 5  # in a row, with a loss or gradient that is not finite
+# These two make the host wait for the device, so they are not done at every step.
+COUNT_FAILURES_EVERY, AGREE_EVERY = 20, 4
 
 
 @dataclass
 class Loop:
     stepper: Stepper
     config: TrainingConfig
-    run: Run
-    batches: Callable[[range], Iterator[Sequence[Any]]]  # the micro-batches of each of these steps
     validate: Callable[[int], dict[str, float]]  # scores after so many steps, already told to the user
-    header: dict[str, Any]  # stored in every checkpoint
+    log: Log
+    saver: Saver
+    stop: StopRequest
+    concern: str | None = None  # the last one voiced
 
-    def train(self) -> None:
-        """Train from the newest checkpoint, or from the start, to the last step."""
-        steps, start = self.config.steps or 0, self._resume()
-        meter, concern = Meter(self.config.batch_size), None
-        batches = self.batches(range(start, steps))
+    def begin(self) -> None:
+        """What only a run with no checkpoint does."""
+        if self.config.eval_every and (scores := self._validate(0)):
+            self.log({"step": 0, **scores})
+        if self.config.steps == 0:
+            self.saver.save(0, self.stepper.state())
+
+    def train(self, start: int, batches: Iterator[Sequence[Any]]) -> None:
+        """From `start` to the last step, or until asked to stop. `batches` gives each step's micro-batches."""
+        steps, meter, stopping = self.config.steps or 0, Meter(self.config.batch_size), False
         with progress("Training", steps, done=start) as advance:
-            for step in range(start, steps):
+            done = start
+            while done < steps and not stopping:
                 with meter.waiting():
                     micro_batches = next(batches)
-                meter.add(self.stepper(micro_batches, step))
-                done, note = step + 1, None
-                score, save = self._due(done, self.config.eval_every), self._due(done, self.config.checkpoint_every)
-                if score or save or self._due(done, self.config.log_every):
-                    row = self._row(done, meter)
-                    concern = self._voice(row, concern)
-                    self._log(row | (self.validate(done) if score else {}))
+                meter.add(self.stepper(micro_batches, done))
+                done, note = done + 1, None
+                stopping, overdue = self._agree(done)
+                score = self._due(done, self.config.eval_every)
+                save = stopping or overdue or self._due(done, self.config.checkpoint_every)
+                report = score or save or self._due(done, self.config.log_every)
+                if report or done % COUNT_FAILURES_EVERY == 0:
+                    self._check_failures(done)
+                if report:
+                    note = self._report(done, meter, score)
                     if save:
-                        self._save(done)
-                    note = _summary(row)
+                        self.saver.save(done, self.stepper.state())
                     meter.restart()
                 advance(1, note)
+        distributed.on_first(self.saver.wait)  # a process that left now could get the writer killed
+        if done < steps:
+            (urgency,) = distributed.greatest([self.stop.urgency], self.stepper.device)  # a cancel may have come since
+            cause = STOP_SIGNALS[urgency - 1]
+            say(f"Stopped by {cause.name} and saved step {done}. The same command resumes.")
+            raise Stopped(cause)
 
     def _due(self, done: int, every: int | None) -> bool:
         return bool(every and (done % every == 0 or done == self.config.steps))
 
-    def _resume(self) -> int:
-        """The number of steps already taken."""
-        done = self.run.last_step()
-        distributed.barrier()  # all have looked before any writes
-        if distributed.rank() == 0:
-            self.run.forget_after(-1 if done is None else done)
-        if done is not None:
-            self.stepper.load(self.run.checkpoints()[-1])
-            say(f"Resuming after step {done}.")
-            return done
-        if self.config.eval_every and (scores := self.validate(0)):
-            self._log({"step": 0, **scores})
-        if self.config.steps == 0:
-            self._save(0)
-        return 0
+    def _agree(self, done: int) -> tuple[bool, bool]:
+        """Whether any process was asked to stop, and whether by any one's clock it is time to save."""
+        self.saver.check()
+        if distributed.world_size() > 1 and done % AGREE_EVERY:
+            return False, False
+        urgency, overdue = distributed.greatest([self.stop.urgency, self.saver.overdue()], self.stepper.device)
+        return bool(urgency), bool(overdue)
 
-    def _row(self, done: int, meter: Meter) -> dict[str, float]:
+    def _check_failures(self, done: int) -> None:
         require(
             self.stepper.failures < MAX_FAILED_STEPS,
             f"Stopped at step {done}: {int(self.stepper.failures)} steps in a row gave a loss or gradient that is not "
             "finite. None of them changed the weights. Lower optimizer.lr, or try precision=fp32.",
         )
+
+    def _report(self, done: int, meter: Meter, score: bool) -> str:
+        """Log a row, and return its summary."""
         rate = self.stepper.optimizer.learning_rate(done - 1)
-        return {"step": done, **meter.read(), "lr": rate, **self.stepper.task.report()}
-
-    def _voice(self, row: dict[str, float], last_concern: str | None) -> str | None:
+        row = {"step": done, **meter.read(), "lr": rate, **self.stepper.task.report()}
         concern = self.stepper.task.concern(row)
-        if concern and concern != last_concern:
-            say(f"Warning at step {row['step']}: {concern}")
-        return concern
+        if concern and concern != self.concern:
+            say(f"Warning at step {done}: {concern}")
+        self.concern = concern
+        self.log(row | (self._validate(done) if score else {}))
+        return _summary(row)
 
-    def _log(self, row: dict[str, float]) -> None:
-        if distributed.rank() == 0:
-            self.run.log(row)
-
-    def _save(self, done: int) -> None:
-        if distributed.rank() == 0:
-            self.run.save_checkpoint(done, self.stepper.state(), self.header)
-        distributed.barrier()
+    def _validate(self, done: int) -> dict[str, float]:
+        return self.stepper.with_whole_weights(lambda: self.validate(done))
 
 
 def _summary(row: dict[str, float]) -> str:

@@ -10,6 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from icvit.training.parallel import placed_like, whole
+
 MOMENTUM = 0.95
 ROUNDS, COEFFICIENTS = 5, (3.4445, -4.7750, 2.0315)
 
@@ -27,10 +29,11 @@ class Muon(torch.optim.Optimizer):
                 if weight.grad is not None:
                     by_shape[weight.shape].append((weight, group))
         for shape, members in by_shape.items():
-            directions = torch.stack([self._look_ahead(weight, applied) for weight, _ in members])
+            directions = torch.stack([whole(self._look_ahead(weight, applied)) for weight, _ in members])
             updates = orthogonalize(directions.to(self.dtype)).to(directions.dtype) * (0.2 * max(shape) ** 0.5)
             for (weight, group), update in zip(members, updates, strict=True):
-                weight.addcmul_(update.add_(weight, alpha=group["weight_decay"]), applied, value=-group["lr"])
+                change = placed_like(weight, update).add_(weight, alpha=group["weight_decay"])
+                weight.addcmul_(change, applied, value=-group["lr"])
 
     def _look_ahead(self, weight: Tensor, applied: Tensor) -> Tensor:
         """Nesterov's momentum. In a skipped step it stays as it is."""

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from icvit.hardware import Precision, weight_dtype
 from icvit.training.config import OptimizerConfig
 from icvit.training.muon import Muon
+from icvit.training.parallel import placed_like, whole
 from icvit.training.schedules import cosine, warmup_cosine
 from icvit.training.task import ParameterRule, Task
 
@@ -73,7 +74,7 @@ class Optimizer:
         norms = []
         for parameters in self.clipped_together.values():
             if gradients := [parameter.grad for parameter in parameters if parameter.grad is not None]:
-                norms.append(nn.utils.get_total_norm(gradients, foreach=True))
+                norms.append(whole(nn.utils.get_total_norm(gradients, foreach=True)))
                 if self.config.clip is not None:
                     nn.utils.clip_grads_with_norm_(parameters, self.config.clip, norms[-1], foreach=True)
         return torch.stack(norms).norm()
@@ -97,6 +98,8 @@ class Optimizer:
                 scaler[name] = value.item()
             else:
                 owner = self.muon if self.muon and key == "momentum" else self.adamw
-                owner.state[self.parameters[name]][key] = value.to(self.parameters[name].device, copy=True)
+                parameter = self.parameters[name]
+                placed = value.to(parameter.device) if key == "step" else placed_like(parameter, value)
+                owner.state[parameter][key] = placed.clone()
         if scaler:
             self.scaler.load_state_dict(scaler)

@@ -1,12 +1,13 @@
 """A run folder: config.yaml, run.json, metrics.jsonl and checkpoints."""
 
 import json
+import uuid
 from pathlib import Path
 from typing import Any
 
 from torch import Tensor
 
-from icvit import tensorfile
+from icvit import __version__, tensorfile
 from icvit.errors import UserError
 from icvit.files import check_format, write_text
 
@@ -20,6 +21,8 @@ class Run:
         self.config_file = folder / "config.yaml"
         self.record_file = folder / "run.json"
         self.metrics_file = folder / "metrics.jsonl"
+        self.log_folder = folder / "logs"
+        self.damage_folder = folder / "damaged"
 
     def exists(self) -> bool:
         return self.record_file.is_file()
@@ -27,13 +30,14 @@ class Run:
     def owns(self, path: Path) -> bool:
         """Whether `path` may lie in the folder of a new run: hidden, or left by a start that was cut off."""
         started = self.metrics_file.exists() and self.metrics_file.stat().st_size == 0
-        return path.name.startswith(".") or (started and path in (self.metrics_file, self.config_file))
+        return path.name.startswith(".") or (started and path in (self.metrics_file, self.config_file, self.log_folder))
 
     def create(self, config_yaml: str, record: dict[str, Any]) -> None:
         """`record` is what a resume must find unchanged. It is written last, and marks the folder as a run."""
+        stamp = {"format_version": FORMAT_VERSION, "icvit_version": __version__, "id": uuid.uuid4().hex[:12]}
         write_text(self.metrics_file, "")
         write_text(self.config_file, config_yaml)
-        write_text(self.record_file, json.dumps({"format_version": FORMAT_VERSION, **record}, indent=1))
+        write_text(self.record_file, json.dumps(stamp | record, indent=1))
 
     def record(self) -> dict[str, Any]:
         try:
@@ -47,16 +51,24 @@ class Run:
         """Oldest first."""
         return sorted((self.folder / "checkpoints").glob("step-*.safetensors"))
 
+    def checkpoint_of(self, step: int) -> Path:
+        return self.folder / "checkpoints" / f"step-{step:09d}.safetensors"
+
     def last_step(self) -> int | None:
         """The steps taken by the newest checkpoint, if there is one."""
         checkpoints = self.checkpoints()
         return int(checkpoints[-1].stem.removeprefix("step-")) if checkpoints else None
 
     def save_checkpoint(self, step: int, tensors: dict[str, Tensor], header: dict[str, Any]) -> None:
-        path = self.folder / "checkpoints" / f"step-{step:09d}.safetensors"
+        path = self.checkpoint_of(step)
+        for cut_off in [*path.parent.glob(".*.partial"), *path.parent.glob(".tmp*")]:  # by a kill; they take up room
+            cut_off.unlink()
         tensorfile.write(path, tensors, {**header, "step": step})
-        for old in [*self.checkpoints()[:-KEPT_CHECKPOINTS], *path.parent.glob(".*")]:  # dotted: cut off by a kill
+        for old in self.checkpoints()[:-KEPT_CHECKPOINTS]:
             old.unlink()
+
+    def damaged_samples(self) -> list[str]:
+        return sorted(path.read_text(encoding="utf-8").strip() for path in self.damage_folder.glob("*.txt"))
 
     def metrics(self) -> list[dict[str, Any]]:
         lines = self.metrics_file.read_text(encoding="utf-8").split("\n") if self.metrics_file.exists() else [""]

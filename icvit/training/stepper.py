@@ -1,6 +1,6 @@
 """One optimiser step: precision, accumulation and gradient exchange."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from icvit import distributed, hardware, tensorfile
+from icvit.training import parallel
 from icvit.training.config import TrainingConfig
 from icvit.training.optimizer import Optimizer
 from icvit.training.task import Task
@@ -22,14 +23,15 @@ class Stepper:
         self.device, self.compiled = device, compiled
         self.precision = hardware.pick_precision(config.precision, device)
         self.task = task.to(device, hardware.weight_dtype(self.precision))
+        self.sharded = config.parallel == "fsdp" and distributed.world_size() > 1
+        if config.recompute:
+            parallel.recompute_blocks(task)
+        if self.sharded:
+            parallel.shard(task, device)
         peak_lr = config.optimizer.peak_lr(config.batch_size)
         self.optimizer = Optimizer(task, config.optimizer, peak_lr, config.steps or 0, self.precision)
         self.failures = torch.zeros((), dtype=torch.int64, device=device)  # steps in a row that were not finite
-        self.model: nn.Module = task
-        if distributed.world_size() > 1:
-            self.model = DistributedDataParallel(
-                task, broadcast_buffers=False, find_unused_parameters=task.leaves_parameters_unused
-            )
+        self.model: nn.Module = task if self.sharded or distributed.world_size() == 1 else parallel.replicate(task)
 
     def __call__(self, micro_batches: Sequence[Any], step: int) -> dict[str, Tensor]:
         """One step. Returns the scalars to log, still on the device."""
@@ -56,10 +58,20 @@ class Stepper:
             self.optimizer.backward(loss / count)
         return {"loss": loss, **scalars}
 
+    def with_whole_weights(self, work: Callable[[], dict[str, float]]) -> dict[str, float]:
+        """For validation, which calls the task's models directly."""
+        if not self.sharded:
+            return work()
+        with torch.no_grad(), parallel.gathered(self.task):
+            scores: dict[str, float] = self.task.lend(work)
+        return scores
+
     def state(self) -> dict[str, Tensor]:
+        """The live tensors, sharded if the task is."""
         parts = {"task": self.task.state_dict(), "optimizer": self.optimizer.state()}
         return {f"{part}.{name}": value for part, tensors in parts.items() for name, value in tensors.items()}
 
     def load(self, checkpoint: Path) -> None:
-        self.task.load_state_dict(tensorfile.read_tensors(checkpoint, "task."))
+        saved, own = tensorfile.read_tensors(checkpoint, "task."), self.task.state_dict()
+        self.task.load_state_dict({name: parallel.placed_like(own[name], value) for name, value in saved.items()})
         self.optimizer.load_state(tensorfile.read_tensors(checkpoint, "optimizer."))

@@ -1,6 +1,6 @@
 """What the loop asks of the thing that it trains."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
@@ -26,6 +26,10 @@ class Task(nn.Module):
     def prepare(self, micro_batches: Sequence[Any], step: int) -> Sequence[Any]:
         """The work without gradients that must see the whole step. Returns one argument of `forward` each."""
         return micro_batches
+
+    def lend(self, work: Callable[[], Any]) -> Any:
+        """Runs work that uses the task's models outside a step. A sharded task hooks this to gather its weights."""
+        return work()
 
     def after_step(self, step: int, applied: Tensor) -> None:
         """Runs after the optimiser. `applied` is false if the step was skipped for not being finite."""

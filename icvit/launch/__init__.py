@@ -1,0 +1,1 @@
+"""`icvit launch`: checking commands, submitting them through submitit, and running them on the nodes."""

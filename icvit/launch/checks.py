@@ -1,0 +1,67 @@
+"""Finding a command's mistakes now, and not after hours in the queue."""
+
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from icvit import config as configs
+from icvit.distributed import BatchLayout
+from icvit.errors import require
+from icvit.evaluation.config import EmbedConfig, EvalConfig
+from icvit.jobs import finetune, pretrain
+from icvit.jobs.runs import RunRequest
+from icvit.jobs.sources import open_sources
+from icvit.launch.sweep import Command
+from icvit.training.status import Status
+from icvit.weights.store import load_weights
+
+TRAINING: dict[str, Callable[..., RunRequest[Any]]] = {"pretrain": pretrain.rehearse, "finetune": finetune.rehearse}
+SCORING = {"embed": EmbedConfig, "eval": EvalConfig}
+
+
+@dataclass
+class Checked:
+    command: Command
+    settings: configs.Settings  # what its presets, files and pairs say now
+    training: RunRequest[Any] | None = None
+
+    def finished(self) -> bool:
+        return self.training is not None and self.training.finished()
+
+
+def check(command: Command, processes: int) -> Checked:
+    if out := command.arguments.get("out"):
+        require_writable(Path(out).expanduser())
+    return _check_training(command, processes) if command.name in TRAINING else _check_scoring(command)
+
+
+def require_writable(path: Path) -> None:
+    folder = next(parent for parent in (path, *path.absolute().parents) if parent.is_dir())
+    blocker = next((parent for parent in path.absolute().parents if parent.is_file()), None)
+    require(blocker is None, f"Cannot write {path}: {blocker} is a file. Choose another place.")
+    require(os.access(folder, os.W_OK), f"Cannot write {path}: no permission in {folder}. Choose another place.")
+
+
+def _check_training(command: Command, processes: int) -> Checked:
+    arguments = dict(command.arguments)
+    request = TRAINING[command.name](*arguments.pop("settings"), **arguments)
+    config = request.config
+    BatchLayout(config.batch_size, config.group_size or 1, config.accumulate, processes)
+    Status(request.run).require_idle()
+    return Checked(command, request.settings, request)
+
+
+def _check_scoring(command: Command) -> Checked:
+    schema = SCORING[command.name]
+    settings = configs.gather(schema, command.arguments["settings"])
+    configs.build(schema, settings)
+    out = command.arguments.get("out", "")
+    require(command.name != "embed" or out.endswith(".parquet"), f"--out {out} must end in .parquet.")
+    for address in command.values("weights"):
+        load_weights(address)
+    if command.values("weights"):  # features that are scored without weights come with a benchmark's own folder
+        for source in open_sources(command.values("data")):
+            source.channel_indices(command.arguments.get("channels"))
+    return Checked(command, settings)

@@ -1,0 +1,62 @@
+"""A site as submitit's executors take it."""
+
+import os
+import re
+import shlex
+from pathlib import Path
+
+import submitit
+
+from icvit.errors import require
+from icvit.launch.site import Site
+
+
+class Slurm(submitit.SlurmExecutor):
+    def __init__(self, site: Site, logs: Path, name: str) -> None:
+        require("%" not in str(logs), f"Slurm reads the % in {logs} as a pattern. Choose a folder without one.")
+        require(str(logs).isprintable(), f"Slurm cannot write to {str(logs)!r}. Choose a folder with a plain name.")
+        super().__init__(logs, max_num_timeout=site.max_requeues)
+        self.update_parameters(
+            job_name=re.sub(r"[^\w.-]+", "-", name),
+            nodes=site.nodes,
+            ntasks_per_node=site.tasks,
+            gpus_per_node=site.gpus_per_node or None,
+            cpus_per_task=site.cpus_per_task,
+            time=site.minutes,
+            signal_delay_s=site.warning_seconds,
+            array_parallelism=site.array_parallelism,
+            wckey=None,  # submitit would send one, which some sites refuse
+            setup=site.setup.splitlines() or None,
+            additional_parameters={"requeue": True, **site.options()},
+            # One process that fails ends the job. Some versions of srun do not inherit the count of cores.
+            srun_args=["--kill-on-bad-exit=1", f"--cpus-per-task={site.cpus_per_task}"],
+        )
+
+    @classmethod
+    def affinity(cls) -> int:
+        return 1  # so that a script can be shown where there is no Slurm
+
+    def script(self, jobs: int) -> str:
+        """The batch script, as it would be submitted."""
+        self.parameters["map_count"] = jobs if jobs > 1 else None
+        return self._make_submission_file_text(self._submitit_command_str, "")
+
+
+def local_executor(site: Site, logs: Path) -> submitit.LocalExecutor:
+    executor = submitit.LocalExecutor(logs, max_num_timeout=site.max_requeues)
+    executor.update_parameters(
+        tasks_per_node=site.tasks,
+        gpus_per_node=site.gpus_per_node,
+        timeout_min=site.minutes,
+        signal_delay_s=site.warning_seconds,
+        setup=_local_setup(site),
+    )
+    return executor
+
+
+def _local_setup(site: Site) -> list[str]:
+    """submitit joins these with &&. It would show the first GPUs, also where the user has chosen others."""
+    lines = [f"{{ {site.setup}\n}}"] if site.setup.strip() else []
+    if site.gpus_per_node and (chosen := os.environ.get("CUDA_VISIBLE_DEVICES")):
+        lines.append(f"export CUDA_VISIBLE_DEVICES={shlex.quote(chosen)}")
+    return lines

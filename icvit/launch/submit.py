@@ -1,0 +1,104 @@
+"""From a command line to queued jobs: check, freeze, submit."""
+
+import shlex
+import shutil
+import uuid
+from collections.abc import Sequence
+from contextlib import ExitStack, closing
+from pathlib import Path
+
+import submitit
+import yaml
+from submitit.core.utils import FailedJobError
+
+from icvit.console import say
+from icvit.errors import UserError, require
+from icvit.files import write_text
+from icvit.launch.checks import TRAINING, Checked, check, require_writable
+from icvit.launch.executors import Slurm, local_executor
+from icvit.launch.site import Site
+from icvit.launch.sweep import Command, expand
+from icvit.launch.task import Runner, Task
+from icvit.training.run import Run
+from icvit.training.status import Status
+
+SCORING_LOGS = "icvit-logs"  # for commands that write no folder
+
+
+def launch(site: Site, command: Command, sweeps: Sequence[str], run: Runner, dry_run: bool) -> str:
+    """Returns what goes to stdout: the batch script in a dry run, else the ids of the queued jobs."""
+    require(
+        dry_run or site.executor == "local" or shutil.which("sbatch"),
+        "There is no sbatch here. Launch from a login node, or set `executor: local` in the site file.",
+    )
+    logs = _log_folder(command)
+    require_writable(logs)
+    slurm = Slurm(site, logs, f"icvit-{command.name}") if site.executor == "slurm" else None
+    checked = [check(each, site.nodes * site.tasks) for each in expand(command, sweeps)]
+    jobs = [job for job in checked if not job.finished()]
+    if not jobs:
+        return ""
+    if dry_run:
+        listing = [f"# Job {number}: {_one_line(job.command)}\n" for number, job in enumerate(jobs)]
+        return (slurm.script(len(jobs)) + "\n" if slurm else "") + "".join(listing)
+    if slurm:
+        return _queue(slurm, site, jobs, run, logs)
+    for job in jobs:  # one after the other, as they share this machine's GPUs
+        _run_locally(site, job, run, logs)
+    return ""
+
+
+def _log_folder(command: Command) -> Path:
+    if command.name in TRAINING:
+        return Run(Path(command.arguments["out"]).expanduser().absolute()).log_folder
+    return Path(SCORING_LOGS).absolute()
+
+
+def _one_line(command: Command) -> str:
+    arguments = command.arguments
+    words = ["icvit", command.name, *command.values("protocol"), *arguments["settings"]]
+    words += [
+        word for name in ("weights", "data", "out") for value in command.values(name) for word in (f"--{name}", value)
+    ]
+    return " ".join(shlex.join(words).splitlines())
+
+
+def _queue(slurm: Slurm, site: Site, jobs: Sequence[Checked], run: Runner, logs: Path) -> str:
+    with ExitStack() as locks:  # held until the runs are marked as queued, so that a quick start cannot come first
+        tasks = [_freeze(job, site, run, logs, locks) for job in jobs]
+        try:
+            with submitit.helpers.clean_env():  # of the job that this may be called from
+                queued = slurm.submit_array(tasks)
+        except FailedJobError as error:
+            for job in jobs:
+                if job.training and not job.training.resumes:
+                    job.training.run.record_file.unlink()  # so that the next launch may differ
+            raise UserError(f"Slurm refused the job. Correct the site file, then launch again.\n{error}") from error
+        for job, entry in zip(jobs, queued, strict=True):
+            if job.training:
+                Status(job.training.run).write("queued", job=entry.job_id, host=None)
+            say(f"Queued job {entry.job_id}: {_one_line(job.command)}")
+    say(f"Logs go to {logs}")
+    return "".join(f"{entry.job_id}\n" for entry in queued)
+
+
+def _run_locally(site: Site, job: Checked, run: Runner, logs: Path) -> None:
+    with ExitStack() as locks:
+        task = _freeze(job, site, run, logs, locks)
+    started = local_executor(site, logs).submit(task)
+    first = started.task(0).paths
+    say(f"Running {_one_line(job.command)}\nIts log is {first.stderr}")
+    started.wait()
+    if not first.result_pickle.exists():
+        last_lines = first.stderr.read_text(errors="replace").splitlines()[-3:] if first.stderr.exists() else []
+        raise UserError("\n".join([f"The job did not finish. Its logs are in {logs}", *last_lines]))
+
+
+def _freeze(job: Checked, site: Site, run: Runner, logs: Path, locks: ExitStack) -> Task:
+    """From here on, edits to the user's files do not reach the job, and a run refuses data that has changed."""
+    if job.training:
+        locks.enter_context(closing(Status(job.training.run))).acquire()
+        job.training.create()
+    settings = logs / f"settings-{uuid.uuid4().hex[:8]}.yaml"
+    write_text(settings, yaml.safe_dump(job.settings, sort_keys=False))
+    return Task(run, job.command.changed(settings=(str(settings),)), site, Path.cwd(), job.training is not None)

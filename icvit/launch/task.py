@@ -1,0 +1,94 @@
+"""What each process of a launched job runs."""
+
+import os
+import signal
+import traceback
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import submitit
+import torch
+
+from icvit import __version__, hardware, slurm
+from icvit.console import say, stderr
+from icvit.data.staging import FOLDER_VARIABLE, SIZE_VARIABLE
+from icvit.errors import UserError
+from icvit.launch.site import Site
+from icvit.launch.sweep import Command
+from icvit.training.run import Run
+from icvit.training.signals import Stopped
+from icvit.training.status import Status
+
+PORTS = range(20000, 30000)  # below those that the system hands out
+Runner = Callable[[str, dict[str, Any]], None]  # runs a command of this name with these arguments
+
+
+@dataclass
+class Task:
+    run: Runner
+    command: Command
+    site: Site
+    folder: Path  # where it was launched, which relative paths start from
+    is_training: bool
+    version: str = __version__
+
+    def __call__(self) -> None:
+        """Ends by returning only if the command did, so submitit's result file means success."""
+        job = submitit.JobEnvironment()
+        os.chdir(self.folder)
+        os.environ.update(self._environment(job))
+        if "OMP_NUM_THREADS" not in os.environ:
+            torch.set_num_threads(hardware.cpu_count())
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)  # submitit ignores it; training listens while it has work to lose
+        if self.version != __version__:
+            say(f"Warning: this job was launched with icvit {self.version}, and now runs {__version__}.")
+        try:
+            self.run(self.command.name, self.command.arguments)
+        except Stopped as stop:
+            if stop.cause != signal.SIGUSR2:
+                raise  # a cancel, or a preemption that Slurm requeues by itself
+            if job.global_rank == 0:
+                signal.raise_signal(stop.cause)  # all is saved, so now submitit's own handler may requeue
+        except Exception as error:
+            self._fail(error)
+
+    def checkpoint(self) -> submitit.helpers.DelayedSubmission | None:
+        """submitit asks this on the time limit's warning: what to requeue, if anything."""
+        job = slurm.own_job()
+        cancelled = job is not None and slurm.state(job) not in (None, "RUNNING")  # a requeue would bring it back
+        starts_over = self.command.name == "eval"  # and so would run out of time again
+        return None if cancelled or starts_over else submitit.helpers.DelayedSubmission(self)
+
+    def _environment(self, job: submitit.JobEnvironment) -> dict[str, str]:
+        """The variables that torchrun would set, and the stage."""
+        site = self.site
+        variables = {
+            "RANK": job.global_rank,
+            "WORLD_SIZE": job.num_tasks,
+            "LOCAL_RANK": job.local_rank,
+            # Those that share the cores which this process may use: one, where Slurm binds each task to its own.
+            "LOCAL_WORLD_SIZE": max(1, _usable_cores() // site.cpus_per_task),
+            # Node names need not resolve. The batch script runs on the first node, as rank 0 does.
+            "MASTER_ADDR": os.environ["SLURM_LAUNCH_NODE_IPADDR"] if site.executor == "slurm" else "127.0.0.1",
+            "MASTER_PORT": PORTS[int(job.raw_job_id) % len(PORTS)],
+        }
+        if site.stage.folder:
+            folder = os.path.expandvars(site.stage.folder)
+            if "$" in folder:
+                say(f"Warning: not staging, as stage.folder={site.stage.folder} names a variable that is not set here.")
+            else:
+                variables |= {FOLDER_VARIABLE: folder, SIZE_VARIABLE: site.stage.gb}
+        return {name: str(value) for name, value in variables.items()}
+
+    def _fail(self, error: Exception) -> None:
+        if self.is_training:  # also an error from before the first step should show in `icvit inspect`
+            Status(Run(Path(self.command.arguments["out"]).expanduser())).record(error)
+        expected = isinstance(error, UserError | OSError)
+        stderr.print(f"Error: {error}" if expected else "".join(traceback.format_exception(error)))
+        raise SystemExit(2 if expected else 1)
+
+
+def _usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

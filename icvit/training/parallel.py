@@ -1,0 +1,86 @@
+"""Spreading a task over processes, by replicas (DDP) or by shards (FSDP2), and trading time for memory."""
+
+import contextvars
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from icvit import distributed
+from icvit.training.task import Task
+
+
+def blocks(task: Task) -> list[nn.Module]:
+    """The transformer blocks of all the task's models, frozen copies too: the members of lists named `blocks`."""
+    lists = [module for name, module in task.named_modules() if name.rpartition(".")[2] == "blocks"]
+    return [block for members in lists for block in members.children()]
+
+
+def recompute_blocks(task: Task) -> None:
+    """Keep only each block's input, and run the block again in the backward pass. Parameter names stay as they are."""
+    for block in blocks(task):
+        block.forward = _recomputed(block.forward)
+
+
+def _recomputed(forward: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    def call(*arguments: Any, **keywords: Any) -> Tensor:
+        if not torch.is_grad_enabled():
+            return forward(*arguments, **keywords)
+        # On a GPU the second pass runs in another thread, which must compile if the first did.
+        context = contextvars.copy_context()
+        return checkpoint(context.run, forward, *arguments, use_reentrant=False, preserve_rng_state=False, **keywords)
+
+    return call
+
+
+def replicate(task: Task) -> nn.Module:
+    """Gradients are averaged bucket by bucket, while the backward pass goes on."""
+    return nn.parallel.DistributedDataParallel(
+        task,
+        broadcast_buffers=False,
+        gradient_as_bucket_view=True,
+        find_unused_parameters=task.leaves_parameters_unused,
+    )
+
+
+def shard(task: Task, device: torch.device) -> None:
+    """Leave each process its part of every parameter. A block is made whole only while it runs."""
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.fsdp import fully_shard, register_fsdp_forward_method
+
+    mesh = init_device_mesh(device.type, (distributed.world_size(),))
+    for module in (*blocks(task), task):
+        fully_shard(module, mesh=mesh)
+    for method in ("prepare", "lend"):
+        register_fsdp_forward_method(task, method)
+
+
+@contextmanager
+def gathered(task: Task) -> Iterator[None]:
+    """Keeps a sharded task whole, so that processes may call its blocks unequally often."""
+    modules: list[Any] = blocks(task)
+    for module in modules:
+        module.set_reshard_after_forward(False)
+        module.unshard()
+    yield
+    for module in modules:
+        module.set_reshard_after_forward(True)
+    for module in (*modules, task):
+        module.reshard()
+
+
+def whole(tensor: Tensor) -> Tensor:
+    """All of a tensor that may be sharded. Every process must ask."""
+    return tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor
+
+
+def placed_like(model: Tensor, tensor: Tensor) -> Tensor:
+    """A whole tensor that every process has, on the device of `model` and sharded as it is."""
+    if not hasattr(model, "device_mesh"):
+        return tensor.to(model.device)
+    from torch.distributed.tensor import distribute_tensor
+
+    return distribute_tensor(tensor, model.device_mesh, model.placements, src_data_rank=None)  # type: ignore[attr-defined]
