@@ -12,9 +12,9 @@ from support import icvit, pack_arrays
 
 from icvit.data.labels import hold_out
 from icvit.errors import UserError
-from icvit.evaluation.config import KnnConfig
+from icvit.evaluation.config import KnnConfig, LinearConfig
 from icvit.evaluation.knn import knn_predict
-from icvit.evaluation.linear import fit_probe
+from icvit.evaluation.linear import Probes
 from icvit.evaluation.metrics import score
 from icvit.jobs.evaluate import evaluate
 
@@ -31,10 +31,12 @@ def test_knn_agrees_with_scikit_learn(k):
     assert np.array_equal(knn_predict(train, labels, queries, KnnConfig(k)), theirs.fit(train, labels).predict(queries))
 
 
-def test_the_probe_is_scikit_learns_logistic_regression():
+def test_the_probe_converges_to_scikit_learns_logistic_regression():
     train, labels = blobs(200)
-    theirs = LogisticRegression(C=1 / (0.05 * 200), tol=1e-8).fit(scale(train.double()), labels)
-    np.testing.assert_allclose(fit_probe(train, labels, 4, 0.05).weight[:-1].T, theirs.coef_, atol=2e-3)
+    config = LinearConfig(rates=[0.1], steps=600, batch_size=200, penalty=10)
+    grid = Probes(train, labels, 4, config, 0, torch.device("cpu")).fit(np.arange(200), [slice(0, 9)])
+    theirs = LogisticRegression(C=1 / 10, tol=1e-8).fit(scale(train.double()), labels)
+    np.testing.assert_allclose(grid.layers[0][0], theirs.coef_, atol=2e-3)
 
 
 def test_scores_agree_with_scikit_learn():
@@ -73,7 +75,7 @@ def test_the_test_split_plays_no_part_in_choosing_the_probe(pretrained, tmp_path
             tmp_path / name, images, label=["a", "b"] * 20 + test_labels * 10, split=["train"] * 40 + ["test"] * 20
         )
         results += evaluate("linear", weights=[pretrained], data=[source.address])
-    assert results[0]["penalty"] == results[1]["penalty"]
+    assert results[0]["probe"] == results[1]["probe"]
     assert results[0]["accuracy"] == pytest.approx(1 - results[1]["accuracy"]) and results[0]["accuracy"] > 0.9
 
 

@@ -96,12 +96,17 @@ def train_and_validation(source: Source, seed: int) -> tuple[pa.Table, pa.Table]
     train = labelled_rows(source, "train")
     if source.count("val"):
         return train, labelled_rows(source, "val")
-    held = hold_out(train, seed)
+    held = checked_hold_out(train, seed, source.name)
+    return train.filter(~held), train.filter(held)
+
+
+def checked_hold_out(rows: pa.Table, seed: int, source_name: str) -> np.ndarray:
+    held = hold_out(rows, seed)
     require(
         held.any(),
-        f"{source.name} has no val split, and too few train groups in each class to hold some out. Add a val split.",
+        f"{source_name} has no val split, and too few train groups in each class to hold some out. Add a val split.",
     )
-    return train.filter(~held), train.filter(held)
+    return held
 
 
 def hold_out(rows: pa.Table, seed: int) -> np.ndarray:

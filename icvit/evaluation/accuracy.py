@@ -4,36 +4,54 @@ from typing import Any
 
 import pyarrow as pa
 import torch
+from torch import Tensor
 
 from icvit.console import progress
 from icvit.data.labels import class_numbers, labelled_rows, train_and_validation
 from icvit.errors import require
-from icvit.evaluation.config import EvalConfig
+from icvit.evaluation.config import EvalConfig, Split
+from icvit.evaluation.details import detailed_scores
 from icvit.evaluation.encoder import Encoder
-from icvit.evaluation.frozen import Split
-from icvit.evaluation.metrics import score, score_multi_label
+from icvit.evaluation.metrics import decide, score
+from icvit.evaluation.partitions import regrouped
 
 
 def accuracy(encoder: Encoder, split: Split, config: EvalConfig) -> dict[str, Any]:
+    rows = regrouped(rows_to_score(encoder, split), config.group, encoder.source.name)
+    return detailed_scores(*_classify(encoder, rows, quiet=False), encoder.classes, rows["group"], config.seed)
+
+
+def score_rows(encoder: Encoder, rows: pa.Table, quiet: bool = False) -> dict[str, Any]:
+    return score(*_classify(encoder, rows, quiet)) | {"samples": len(rows)}
+
+
+def rows_to_score(encoder: Encoder, split: Split) -> pa.Table:
     require(
         encoder.classes, "These weights have no classifier. Run `icvit finetune` first, or use `eval knn` or `linear`."
     )
     if split == "test":
-        return score_rows(encoder, labelled_rows(encoder.source, "test"))
+        return labelled_rows(encoder.source, "test")
     # Without a val split, these must be the very rows that finetuning held out.
     recipe = encoder.description.recipe
     require(
-        encoder.source.count("val") or recipe["keep"] == "best",
+        encoder.source.count("val") or recipe.get("keep") == "best",
         f"{encoder.source.name} has no val split, and these weights were trained on all of its train rows.",
     )
-    return score_rows(encoder, train_and_validation(encoder.source, recipe["seed"])[1])
+    return train_and_validation(encoder.source, recipe.get("seed", 0))[1]
 
 
-def score_rows(encoder: Encoder, rows: pa.Table, quiet: bool = False) -> dict[str, Any]:
+def truth_of(encoder: Encoder, rows: pa.Table) -> Tensor:
+    return torch.from_numpy(class_numbers(rows, encoder.classes, encoder.source.name, encoder.multi_label))
+
+
+def predictions_of(encoder: Encoder, logits: Tensor) -> Tensor:
     name = encoder.source.name
-    truth = torch.from_numpy(class_numbers(rows, encoder.classes, name, encoder.multi_label))
-    with progress(None if quiet else f"Classifying {name}", len(rows)) as advance:
-        logits = encoder.run(rows, advance)["logits"]
     require(logits.isfinite().all(), f"The predictions for {name} are not all finite. Try precision=fp32.")
-    scores = score_multi_label(logits, truth) if encoder.multi_label else score(logits.argmax(dim=1), truth)
-    return scores | {"samples": len(rows)}
+    return decide(logits, encoder.multi_label)
+
+
+def _classify(encoder: Encoder, rows: pa.Table, quiet: bool) -> tuple[Tensor, Tensor]:
+    """Predictions and truth. Labels are checked first, as predictions take long."""
+    truth = truth_of(encoder, rows)
+    with progress(None if quiet else f"Classifying {encoder.source.name}", len(rows)) as advance:
+        return predictions_of(encoder, encoder.run(rows, advance)["logits"]), truth

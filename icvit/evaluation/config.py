@@ -7,10 +7,16 @@ from icvit.data.images import Fit, Interpolation
 from icvit.errors import require
 from icvit.hardware import Precision
 
+MAX_SUBSETS = 4095
+
+Split = Literal["val", "test"]
+Metric = Literal["cosine", "l2"]
+
 
 @dataclass
 class InputConfig:
     size: int | None = None  # side in pixels; null is the size that the model was trained at
+    max_size: int | None = None  # a cap on that default, which finetuned models ignore
     fit: Fit = "crop"  # resize the short side and take the centre, or squeeze the whole image into the square
     interpolation: Interpolation = "bicubic"
 
@@ -31,6 +37,8 @@ class EmbedConfig:
 
     input: InputConfig = field(default_factory=InputConfig)
     features: FeatureConfig = field(default_factory=FeatureConfig)
+    channels: list[str] = field(default_factory=list)  # the default of --channels; empty is all
+    partial: list[str] = field(default_factory=list)  # `eval` also scores with these channels alone
     stats: str | None = None  # scale by `data`, `per-image` or a file's statistics; null is as in training
     source: str | None = None  # the trained source that the data belongs to, where several fit
     batch_size: int = 64
@@ -48,12 +56,59 @@ class EmbedConfig:
 class KnnConfig:
     k: int = 20
     temperature: float = 0.07
+    also: list[int] = field(default_factory=lambda: [10, 100, 200])  # other values of k to report
 
     def __post_init__(self) -> None:
-        require(self.k >= 1 and self.temperature > 0, "knn.k and knn.temperature must be above 0.")
+        require(min([self.k, self.temperature, *self.also]) > 0, "knn.k, knn.also and knn.temperature must be above 0.")
+
+
+@dataclass
+class LinearConfig:
+    # DINOv2's grid, for a batch of 256
+    rates: list[float] = field(
+        default_factory=lambda: [1e-5, 2e-5, 5e-5, 1e-4, 2e-4, 5e-4, 1e-3, 2e-3, 5e-3, 0.01, 0.02, 0.05, 0.1]
+    )
+    features: Literal["grid", "fixed"] = "grid"  # 1 or 4 blocks, with or without the mean patch; or as `features` says
+    steps: int | None = None  # null is 40 epochs, within 300 to 12,500 steps
+    batch_size: int = 128
+    penalty: float = 30.0  # L2, against the summed loss (scikit-learn's 1 / C), so it fades as the rows grow many
+
+    def __post_init__(self) -> None:
+        require(self.rates and min(self.rates) > 0, "linear.rates needs one or more values, all above 0.")
+        require(self.steps is None or self.steps >= 1, f"linear.steps must be at least 1, got {self.steps}.")
+        require(self.batch_size >= 1, f"linear.batch_size must be at least 1, got {self.batch_size}.")
+        require(self.penalty >= 0, f"linear.penalty cannot be negative, got {self.penalty}.")
+
+
+@dataclass
+class SubsetConfig:
+    limit: int = 255  # where there are more subsets, about this many are drawn
+
+    def __post_init__(self) -> None:
+        require(1 <= self.limit <= MAX_SUBSETS, f"subsets.limit must be from 1 to {MAX_SUBSETS:,}, got {self.limit}.")
+
+
+@dataclass
+class ChammiConfig:
+    classifier: Literal["knn", "sgd", "linear"] = "knn"
+    metric: Metric = "cosine"  # of knn
 
 
 @dataclass
 class EvalConfig(EmbedConfig):
-    partial: list[str] = field(default_factory=list)  # also score with these channels alone
     knn: KnnConfig = field(default_factory=KnnConfig)
+    linear: LinearConfig = field(default_factory=LinearConfig)
+    subsets: SubsetConfig = field(default_factory=SubsetConfig)
+    chammi: ChammiConfig = field(default_factory=ChammiConfig)
+    fractions: list[float] = field(default_factory=list)  # also score with these shares of each class's train rows
+    group: str | None = None  # a column whose rows stay on one side, in place of the groups given when packing
+    folds: int | None = None  # cross-validate by group over the train and val rows, in place of --split
+    cache: bool = True  # keep features for the next classifier
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require(
+            all(0 < fraction <= 1 for fraction in self.fractions),
+            f"fractions must be above 0 and at most 1, as in fractions=0.01,0.1; got {self.fractions}.",
+        )
+        require(self.folds is None or self.folds >= 2, f"folds must be at least 2, got {self.folds}.")

@@ -10,7 +10,7 @@ from icvit import distributed, hardware
 from icvit.data.images import Images
 from icvit.data.shards import Channel, Source
 from icvit.errors import require
-from icvit.evaluation.config import EmbedConfig
+from icvit.evaluation.config import EmbedConfig, FeatureConfig
 from icvit.models.channel_vit import ChannelViT
 from icvit.models.vit import ViT
 from icvit.weights.description import Description
@@ -18,6 +18,7 @@ from icvit.weights.description import Description
 # `features` (n, G, F), where G is 1 or the number of channels. From a finetuned model also `logits` (n, classes), and
 # `channel_weights` (n, C) where its pooling has them.
 Outputs = dict[str, Tensor]
+Forward = Callable[[Tensor], Outputs]
 
 CPU_BATCH_VALUES = 2**21  # of tokens times width; larger batches fall out of the cache and run slower
 
@@ -42,7 +43,8 @@ class Encoder:
         self.device = next(model.parameters()).device
         self.precision = hardware.pick_precision(config.precision, self.device)
         backbone = description.backbone
-        self.size = config.input.size or backbone.image_size
+        cap = None if description.finetuned else config.input.max_size
+        self.size = config.input.size or min(backbone.image_size, cap or backbone.image_size)
         self.tokens = backbone.grid(self.size, "input.size") ** 2 + 1
         require(config.features.blocks <= backbone.depth, f"features.blocks can be at most {backbone.depth}.")
         if backbone.in_channels > 1:
@@ -51,8 +53,8 @@ class Encoder:
             require(not unknown, f"This early-fusion model reads {', '.join(known)}, and not {', '.join(unknown)}.")
             self.slots = [known.index(name) for name in channels]
 
-    def __call__(self, images: Tensor) -> Outputs:
-        """Standardised (B, C, H, W) -> outputs."""
+    def __call__(self, images: Tensor, features: FeatureConfig | None = None) -> Outputs:
+        """Standardised (B, C, H, W) -> outputs, with other `features` than the config's if given."""
         if isinstance(self.model, ChannelViT):
             pooled, logits = self.model(
                 images, self.model.ids_of(self.trained_source, self.channels), self.trained_source
@@ -61,22 +63,25 @@ class Encoder:
             return {"features": pooled.feature[:, None], "logits": logits, **weights}
         if (slots := self.description.backbone.in_channels) > 1:
             images = fill_absent_channels(images, self.slots, slots)
-        return {"features": self.model.features(images, self.config.features.blocks, self.config.features.mean_patch)}
+        features = features or self.config.features
+        return {"features": self.model.features(images, features.blocks, features.mean_patch)}
 
-    def run(self, rows: pa.Table, advance: Callable[[int], None] | None = None) -> Outputs:
+    def run(
+        self, rows: pa.Table, advance: Callable[[int], None] | None = None, forward: Forward | None = None
+    ) -> Outputs:
         """The outputs for `rows` of the source's table, in their order, on the CPU of every process."""
         share = -(-len(rows) // distributed.world_size())
         mine = rows.slice(min(distributed.rank() * share, len(rows)), share)
         parts = []
-        for outputs in self.batches(mine if len(mine) else rows.slice(0, 1)):  # an idle process still needs the shapes
+        for outputs in self.batches(mine if len(mine) else rows.slice(0, 1), forward):  # if idle, for the shapes
             parts.append(outputs)
             if advance:
-                advance(len(outputs["features"]) * distributed.world_size())
+                advance(len(next(iter(outputs.values()))) * distributed.world_size())
         joined = {name: torch.cat([part[name] for part in parts])[: len(mine)] for name in parts[0]}
         return {name: distributed.concatenate(values).cpu() for name, values in joined.items()}
 
-    def batches(self, rows: pa.Table) -> Iterator[Outputs]:
-        """The outputs for `rows`, batch by batch, on the device."""
+    def batches(self, rows: pa.Table, forward: Forward | None = None) -> Iterator[Outputs]:
+        """The outputs for `rows`, batch by batch, on the device. `forward` takes the place of calling the encoder."""
         config, backbone, planes = self.config, self.description.backbone, len(self.channels)
         images = Images(
             self.source,
@@ -94,8 +99,18 @@ class Encoder:
         workers = hardware.pick_workers(config.workers, self.device)
         for batch in images.batches(batch_size, workers, self.device):
             with torch.no_grad(), hardware.autocast(self.device, self.precision), hardware.compiling(compiled):
-                outputs = self(batch.to(hardware.weight_dtype(self.precision)))
+                outputs = (forward or self)(batch.to(hardware.weight_dtype(self.precision)))
             yield {name: values.float() for name, values in outputs.items()}
+
+    def narrowed(self, places: Sequence[int]) -> "Encoder":
+        """The same model on some of its channels."""
+        channels, statistics = (
+            [self.channels[n] for n in places],
+            self.statistics and [self.statistics[n] for n in places],
+        )
+        return Encoder(
+            self.model, self.description, self.source, channels, statistics, self.config, self.trained_source
+        )
 
     def join_channels(self, features: Tensor) -> Tensor:
         """(n, G, F) -> (n, G * F), or (n, F) for their mean."""

@@ -1,56 +1,75 @@
 """The protocols that score a frozen encoder on one labelled source."""
 
-from typing import Any, Literal
+from collections.abc import Callable, Sequence
+from typing import Any
 
-import pyarrow as pa
 import torch
 from torch import Tensor
 
-from icvit.console import progress
-from icvit.data.labels import class_numbers, classes_of, labelled_rows, train_and_validation
-from icvit.errors import require
-from icvit.evaluation.config import EvalConfig
-from icvit.evaluation.encoder import Encoder
-from icvit.evaluation.knn import knn_predict
-from icvit.evaluation.linear import choose_penalty, fit_probe
+from icvit.evaluation.config import EvalConfig, FeatureConfig, Split
+from icvit.evaluation.details import detailed_scores
+from icvit.evaluation.features import Features
+from icvit.evaluation.knn import knn_predict_each
+from icvit.evaluation.linear import Probes
 from icvit.evaluation.metrics import score
-
-Split = Literal["val", "test"]
-
-
-def knn(encoder: Encoder, split: Split, config: EvalConfig) -> dict[str, Any]:
-    source = encoder.source
-    if split == "val":
-        train, scored = train_and_validation(source, config.seed)
-    else:
-        train, scored = labelled_rows(source, "train"), labelled_rows(source, "test")
-    (known, labels), (queries, truth) = examples(encoder, [train, scored], classes_of(train))
-    return score(knn_predict(known, labels, queries, config.knn), truth) | {"samples": len(truth), "k": config.knn.k}
+from icvit.evaluation.partitions import Partition, Problem, few_shot, pose
 
 
-def linear(encoder: Encoder, split: Split, config: EvalConfig) -> dict[str, Any]:
-    source = encoder.source
-    tables = list(train_and_validation(source, config.seed))
-    if split == "test":
-        tables.append(labelled_rows(source, "test"))
-    classes = classes_of(tables[0])
-    train, validation, *test = examples(encoder, tables, classes)
-    penalty = choose_penalty(*train, *validation, len(classes))
-    if test and not source.count("val"):  # the held-out rows have served, and go back to the train split
-        train = torch.cat([train[0], validation[0]]), torch.cat([train[1], validation[1]])
-    queries, truth = test[0] if test else validation
-    predictions = fit_probe(*train, len(classes), penalty).predict(queries)
-    return score(predictions, truth) | {"samples": len(truth), "penalty": penalty}
+def knn(features: Features, split: Split, config: EvalConfig) -> dict[str, Any]:
+    problem = pose(features.encoder.source, split, config, chooses=False)
+    joined, ks = features.joined(problem.splits, config.features), sorted({config.knn.k, *config.knn.also})
+
+    def predict(partitions: Sequence[Partition]) -> dict[int, Tensor]:
+        parts = []
+        for train, scored, _ in partitions:
+            known = joined[train].to(features.encoder.device)
+            parts.append(knn_predict_each(known, problem.labels[train], joined[scored], ks, config.knn.temperature))
+        return dict(zip(ks, torch.cat(parts, dim=1), strict=True))
+
+    by_k, truth = predict(problem.partitions), problem.labels[problem.scored]
+    return (
+        describe(problem, by_k[config.knn.k], config.seed)
+        | {"k": config.knn.k, "by_k": [{"k": k, **score(predictions, truth)} for k, predictions in by_k.items()]}
+        | _few_shot(problem, lambda partitions: predict(partitions)[config.knn.k], config)
+    )
 
 
-def examples(
-    encoder: Encoder, tables: list[pa.Table], classes: list[str], quiet: bool = False
-) -> list[tuple[Tensor, Tensor]]:
-    """Features (n, F) and class numbers (n,) of each table. Labels are checked first, as features take long."""
-    name = encoder.source.name
-    labels = [torch.from_numpy(class_numbers(rows, classes, name)) for rows in tables]
-    with progress(None if quiet else f"Embedding {name}", sum(map(len, tables))) as advance:
-        outputs = encoder.run(pa.concat_tables(tables), advance)
-    features = encoder.join_channels(outputs["features"])
-    require(features.isfinite().all(), f"The features of {name} are not all finite. Try precision=fp32.")
-    return list(zip(features.split([len(rows) for rows in tables]), labels, strict=True))
+def linear(features: Features, split: Split, config: EvalConfig) -> dict[str, Any]:
+    problem = pose(features.encoder.source, split, config, chooses=True)
+    choices = features.grid() if config.linear.features == "grid" else [config.features]
+    joined = features.joined(problem.splits, choices[-1])  # the widest holds the others
+    columns = [_columns(features, choice, choices[-1], joined.shape[1]) for choice in choices]
+    probes = Probes(joined, problem.labels, len(problem.classes), config.linear, config.seed, features.encoder.device)
+
+    def predict(partitions: Sequence[Partition]) -> tuple[Tensor, list[dict[str, Any]]]:
+        predictions, heads = zip(*(probes.predict(partition, columns) for partition in partitions), strict=True)
+        chosen = [{"rate": head.rate, **vars(choices[columns.index(head.columns)])} for head in heads]
+        return torch.cat(predictions), chosen
+
+    predictions, chosen = predict(problem.partitions)
+    return (
+        describe(problem, predictions, config.seed)
+        | {"probe": chosen if config.folds else chosen[0]}
+        | _few_shot(problem, lambda partitions: predict(partitions)[0], config)
+    )
+
+
+def describe(problem: Problem, predictions: Tensor, seed: int) -> dict[str, Any]:
+    groups = problem.rows["group"].take(problem.scored)
+    return detailed_scores(predictions, problem.labels[problem.scored], problem.classes, groups, seed)
+
+
+def _columns(features: Features, choice: FeatureConfig, whole: FeatureConfig, width: int) -> slice:
+    """Where a choice lies among the `width` columns of the `whole`."""
+    inner, outer = features.parts(choice), features.parts(whole)
+    per_part = width // (outer.stop - outer.start)
+    return slice((inner.start - outer.start) * per_part, (inner.stop - outer.start) * per_part)
+
+
+def _few_shot(problem: Problem, predict: Callable[[list[Partition]], Tensor], config: EvalConfig) -> dict[str, Any]:
+    results = []
+    for fraction in config.fractions:
+        partitions = [few_shot(partition, problem.rows, fraction, config.seed) for partition in problem.partitions]
+        scores = score(predict(partitions), problem.labels[problem.scored])
+        results.append({"fraction": fraction, "train_samples": len(partitions[0].train), **scores})
+    return {"few_shot": results} if results else {}

@@ -1,43 +1,125 @@
-"""A linear probe on frozen features: logistic regression, with its penalty chosen on validation rows."""
+"""DINOv2's linear probe on cached features: a head for every learning rate and choice of features, trained together.
 
+Unlike DINOv2's, it standardises the features, starts from zero and has a small L2 penalty. With these, one grid of
+rates fits any encoder, and sets of a few hundred images do not overfit.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-PENALTIES = (1.0, 0.3, 0.1, 0.03, 0.01, 3e-3, 1e-3, 1e-4)  # strongest first, so that a tie goes to the simpler probe
+from icvit.console import progress
+from icvit.evaluation.config import LinearConfig
+from icvit.evaluation.metrics import decide, main_measure, score
+from icvit.evaluation.partitions import Partition
+
+EPOCHS, MIN_STEPS, MAX_STEPS = 40, 300, 12_500
+MOMENTUM = 0.9
+BASE_BATCH = 256
+ROWS_AT_A_TIME = 1024
 
 
-class Probe(NamedTuple):
-    weight: Tensor  # (F + 1, classes); the last row is the bias
-    mean: Tensor
-    std: Tensor
-
-    def predict(self, features: Tensor) -> Tensor:
-        return ((features - self.mean) / self.std @ self.weight[:-1] + self.weight[-1]).argmax(dim=1)
+class Head(NamedTuple):
+    columns: slice  # of the features
+    rate: float
 
 
-def fit_probe(features: Tensor, labels: Tensor, classes: int, penalty: float, start: Probe | None = None) -> Probe:
-    """Minimise the mean cross-entropy plus penalty / 2 * |weight|^2, on standardised features."""
-    mean, std = features.mean(dim=0), features.std(dim=0, correction=0).clamp(min=1e-6)
-    standard = (features - mean) / std
-    weight = (start.weight.clone() if start else features.new_zeros(features.shape[1] + 1, classes)).requires_grad_()
-    optimizer = torch.optim.LBFGS([weight], max_iter=200, history_size=10, line_search_fn="strong_wolfe")
+@dataclass
+class Probes:
+    """Heads on features (n, F). Rows are given by number, so that the features are never copied whole."""
 
-    def objective() -> Tensor:
-        optimizer.zero_grad()
-        loss = F.cross_entropy(standard @ weight[:-1] + weight[-1], labels) + penalty / 2 * weight[:-1].square().sum()
-        loss.backward()
-        return loss
+    features: Tensor
+    labels: Tensor
+    classes: int
+    config: LinearConfig
+    seed: int
+    device: torch.device
 
-    optimizer.step(objective)
-    return Probe(weight.detach(), mean, std)
+    def predict(self, partition: Partition, choices: Sequence[slice], measure: str = "") -> tuple[Tensor, Head]:
+        """The predictions for the scored rows, by the head that does best on the validation rows."""
+        train = np.setdiff1d(partition.train, partition.validation)
+        grid, truth = self.fit(train, choices), self.labels[partition.validation]
+        measure = measure or main_measure(truth)
+        scores = [score(predicted, truth)[measure] for predicted in grid.predict(self.features, partition.validation)]
+        best = scores.index(max(scores))  # a tie goes to the fewer features and the lower rate
+        head = grid.heads[best]
+        if len(train) < len(partition.train):  # held-out rows have served, and go back to training
+            alone = replace(self, config=replace(self.config, rates=[head.rate]))
+            grid, best = alone.fit(partition.train, [head.columns]), 0
+        return grid.predict(self.features, partition.scored)[best], head
+
+    def fit(self, rows: np.ndarray, choices: Sequence[slice]) -> "Grid":
+        config = self.config
+        steps = config.steps or int(np.clip(EPOCHS * len(rows) // config.batch_size, MIN_STEPS, MAX_STEPS))
+        mean, std = (moment.to(self.device) for moment in _moments(self.features, rows))
+        grid = Grid(mean, std, choices, self.classes, config, multi_label=self.labels.ndim == 2)
+        with progress("Training probes", steps) as advance:
+            for step, batch in zip(range(steps), _batches(rows, config.batch_size, self.seed), strict=False):
+                features, labels = (
+                    part.index_select(0, batch).to(self.device) for part in (self.features, self.labels)
+                )
+                grid.step(features, labels, (1 + math.cos(math.pi * step / steps)) / 2, config.penalty / len(rows))
+                advance()
+        return grid
 
 
-def choose_penalty(train: Tensor, labels: Tensor, validation: Tensor, truth: Tensor, classes: int) -> float:
-    correct, probe = [], None
-    for penalty in PENALTIES:
-        probe = fit_probe(train, labels, classes, penalty, start=probe)
-        correct.append(int((probe.predict(validation) == truth).sum()))
-    return PENALTIES[correct.index(max(correct))]
+class Grid:
+    """Linear heads under SGD with momentum. Those on the same columns are one matrix, so a step is two products."""
+
+    def __init__(
+        self, mean: Tensor, std: Tensor, choices: Sequence[slice], classes: int, config: LinearConfig, multi_label: bool
+    ) -> None:
+        self.mean, self.std, self.choices, self.classes, self.multi_label = mean, std, choices, classes, multi_label
+        rates = sorted(config.rates)
+        self.heads = [Head(columns, rate) for columns in choices for rate in rates]
+        self.rates = mean.new_tensor(rates).repeat_interleave(classes)[:, None] * config.batch_size / BASE_BATCH
+        # For each choice: a weight (rates * classes, F) and a bias, then their velocities.
+        self.layers = [
+            [mean.new_zeros(len(self.rates), width) for width in (len(mean[columns]), 1) * 2] for columns in choices
+        ]
+
+    def step(self, features: Tensor, labels: Tensor, schedule: float, penalty: float) -> None:
+        """The gradient of cross-entropy is written out, because autograd would cost more than these small products."""
+        standard, count = (features - self.mean).div_(self.std), len(features)
+        targets = (labels if self.multi_label else F.one_hot(labels, self.classes)).T.to(standard.dtype)
+        for columns, (weight, bias, weight_velocity, bias_velocity) in zip(self.choices, self.layers, strict=True):
+            logits = torch.addmm(bias, weight, standard[:, columns].T).view(-1, self.classes, count)
+            chances = logits.sigmoid() if self.multi_label else logits.softmax(dim=1)
+            errors = F.hardshrink(chances.sub_(targets), 1e-12).view(-1, count)  # denormal numbers are very slow
+            weight_velocity.addmm_(errors, standard[:, columns], beta=MOMENTUM, alpha=1 / count)
+            weight_velocity.add_(weight, alpha=penalty)
+            bias_velocity.mul_(MOMENTUM).add_(errors.mean(dim=1, keepdim=True))
+            weight.addcmul_(weight_velocity, self.rates, value=-schedule)
+            bias.addcmul_(bias_velocity, self.rates, value=-schedule)
+
+    def predict(self, features: Tensor, rows: np.ndarray) -> Tensor:
+        """(heads, len(rows), ...)."""
+        predictions = []
+        for batch in torch.from_numpy(rows).split(ROWS_AT_A_TIME):
+            standard = (features[batch].to(self.mean.device) - self.mean) / self.std
+            layers = zip(self.choices, self.layers, strict=True)
+            logits = torch.cat([torch.addmm(bias, weight, standard[:, part].T) for part, (weight, bias, *_) in layers])
+            logits = logits.nan_to_num().unflatten(0, (-1, self.classes)).mT  # a head that diverged just loses
+            predictions.append(decide(logits, self.multi_label).cpu())
+        return torch.cat(predictions, dim=1)
+
+
+def _moments(features: Tensor, rows: np.ndarray) -> tuple[Tensor, Tensor]:
+    batches = torch.from_numpy(rows).split(ROWS_AT_A_TIME)
+    mean = torch.stack([features[batch].sum(dim=0) for batch in batches]).sum(dim=0) / len(rows)
+    squares = torch.stack([(features[batch] - mean).square().sum(dim=0) for batch in batches]).sum(dim=0)
+    std = (squares / len(rows)).sqrt()
+    return mean, std.where(std > 1e-5 * mean.abs(), torch.inf)  # a constant column is left out
+
+
+def _batches(rows: np.ndarray, size: int, seed: int) -> Iterator[Tensor]:
+    """Endless full batches of shuffled rows."""
+    rng, size = np.random.default_rng(seed), min(size, len(rows))
+    while True:
+        yield from torch.from_numpy(rng.permutation(rows)[: len(rows) // size * size]).split(size)

@@ -1,11 +1,22 @@
-"""Scores of predicted classes, as fractions."""
+"""Scores of predicted classes, as fractions.
+
+With one label an image, predictions and truth are class numbers (n,). With several, the truth is (n, classes) of
+booleans, and predictions are as many numbers, above 0 for the classes that are predicted.
+"""
 
 import torch
 from torch import Tensor
 
 
+def decide(logits: Tensor, multi_label: bool) -> Tensor:
+    """(..., classes) -> predictions."""
+    return logits if multi_label else logits.argmax(dim=-1)
+
+
 def score(predictions: Tensor, truth: Tensor) -> dict[str, float]:
     """Accuracy, and F1 averaged over the classes that occur in the truth."""
+    if truth.ndim == 2:
+        return _score_multi_label(predictions, truth)
     classes = int(max(predictions.max(), truth.max())) + 1
     hits, true, predicted = (
         torch.bincount(values, minlength=classes).double()
@@ -17,8 +28,13 @@ def score(predictions: Tensor, truth: Tensor) -> dict[str, float]:
     }
 
 
-def score_multi_label(logits: Tensor, truth: Tensor) -> dict[str, float]:
-    """For (n, classes). Accuracy counts the images with every label right; means are over classes that occur."""
+def main_measure(truth: Tensor) -> str:
+    """The score that choices are made by."""
+    return "mean_average_precision" if truth.ndim == 2 else "accuracy"
+
+
+def _score_multi_label(logits: Tensor, truth: Tensor) -> dict[str, float]:
+    """Accuracy counts the images with every label right."""
     from sklearn.metrics import average_precision_score  # slow to import, and only needed here
 
     predicted, occurs = logits > 0, truth.any(dim=0)

@@ -4,14 +4,15 @@ from collections.abc import Sequence
 
 import numpy as np
 import pyarrow as pa
+import torch
+from torch import Tensor
 
 from icvit.console import say
 from icvit.data.labels import class_numbers, classes_of, has_labels, train_and_validation
 from icvit.data.order import Stream, generator
-from icvit.errors import UserError
+from icvit.errors import UserError, require
 from icvit.evaluation.config import KnnConfig
 from icvit.evaluation.encoder import Encoder
-from icvit.evaluation.frozen import examples
 from icvit.evaluation.knn import knn_predict
 from icvit.evaluation.metrics import score
 
@@ -35,7 +36,7 @@ class KnnMonitor:
     def __call__(self, step: int) -> dict[str, float]:
         scores = {}
         for encoder, tables, classes in self.watched:
-            train, (queries, truth) = examples(encoder, tables, classes, quiet=True)
+            train, (queries, truth) = (_examples(encoder, rows, classes) for rows in tables)
             scores[f"knn/{encoder.source.name}"] = score(knn_predict(*train, queries, KnnConfig()), truth)["accuracy"]
         if step == 0:
             self.at_start = scores
@@ -47,6 +48,13 @@ class KnnMonitor:
             ]
             say(f"Validation k-NN {f'at step {step}' if step else 'before training'}: {', '.join(parts)}")
         return scores
+
+
+def _examples(encoder: Encoder, rows: pa.Table, classes: list[str]) -> tuple[Tensor, Tensor]:
+    """Features (n, F) and class numbers (n,)."""
+    name, features = encoder.source.name, encoder.join_channels(encoder.run(rows)["features"])
+    require(features.isfinite().all(), f"The features of {name} are not all finite. Try precision=fp32.")
+    return features, torch.from_numpy(class_numbers(rows, classes, name))
 
 
 def _choose_rows(encoder: Encoder, limit: int, seed: int) -> tuple[list[pa.Table], list[str]]:

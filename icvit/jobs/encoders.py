@@ -26,7 +26,7 @@ def open_encoder(
     A `self_contained` job compares the source only with itself, so it may scale it by its own statistics unasked.
     """
     description = weights.description
-    names = [source.channel_names[index] for index in source.channel_indices(channels)]
+    names = [source.channel_names[index] for index in source.channel_indices(channels or config.channels)]
     chosen = config.source or (own_source(description, source) if self_contained else None)
     trained = description.sources.index(finetuned_source(description, names, chosen)) if description.finetuned else 0
     scaling = choose_scaling(description, source, names, config.stats, chosen)

@@ -8,15 +8,26 @@ import torch
 
 from icvit import config as configs
 from icvit import distributed, hardware
+from icvit.console import say
+from icvit.data.packing.pack import SKIPPED
 from icvit.data.shards import Source
+from icvit.errors import require, suggest
 from icvit.evaluation import frozen
 from icvit.evaluation.accuracy import accuracy
-from icvit.evaluation.config import EvalConfig
+from icvit.evaluation.config import EvalConfig, Split
+from icvit.evaluation.features import Features
+from icvit.evaluation.subsets import subsets
 from icvit.jobs.encoders import open_encoder
+from icvit.jobs.scores import about_weights, save_result
 from icvit.jobs.sources import open_sources
 from icvit.weights.store import Weights, load_weights
 
-PROTOCOLS = {"knn": frozen.knn, "linear": frozen.linear, "accuracy": accuracy}
+PROTOCOLS = {
+    "knn": frozen.knn,
+    "linear": frozen.linear,
+    "accuracy": lambda features, split, config: accuracy(features.encoder, split, config),
+    "subsets": subsets,
+}
 
 
 def evaluate(
@@ -24,20 +35,28 @@ def evaluate(
     *settings: str,
     weights: Sequence[str | Path],
     data: Sequence[str | Path],
-    split: frozen.Split = "test",
+    split: Split = "test",
     channels: Sequence[str] | None = None,
 ) -> list[dict[str, Any]]:
     """One result for each of `weights` on each source."""
+    require(protocol in PROTOCOLS, f"'{protocol}' is not a protocol. {suggest(protocol, PROTOCOLS)}")
+    require(split in ("val", "test"), f"split is '{split}'. Choose val or test.")
     config = configs.load(EvalConfig, settings)
-    device = hardware.pick_device()
-    results = []
+    require(protocol in ("knn", "linear") or not config.fractions, "fractions only applies to knn and linear.")
+    partial = config.partial if not channels and protocol != "subsets" else None
+    device, results = hardware.pick_device(), []
     with distributed.process_group(device):
         sources = open_sources([str(address) for address in data])
+        for source in sources:
+            source.channel_indices(partial)  # a wrong name should not wait for the first score
+            if (skipped := Path(source.address) / SKIPPED).exists():
+                say(f"{source.name} lacks the images listed in {skipped}, and is scored without them.")
         for loaded in [load_weights(address) for address in weights]:
             for source in sources:
                 result = _score(protocol, loaded, source, channels, split, config, device)
-                if config.partial and not channels:
-                    result["partial"] = _score(protocol, loaded, source, config.partial, split, config, device)
+                if partial:
+                    result["partial"] = _score(protocol, loaded, source, partial, split, config, device)
+                save_result(result, loaded, config)
                 results.append(result)
     return results
 
@@ -47,10 +66,21 @@ def _score(
     weights: Weights,
     source: Source,
     channels: Sequence[str] | None,
-    split: frozen.Split,
+    split: Split,
     config: EvalConfig,
     device: torch.device,
 ) -> dict[str, Any]:
     encoder, scaling = open_encoder(weights, source, channels, config, device, self_contained=True)
-    about = {"protocol": protocol, "weights": weights.address, "source": source.name, "channels": encoder.channels}
-    return about | {"split": split, **PROTOCOLS[protocol](encoder, split, config), "stats": scaling}
+    own_classifier = protocol == "accuracy" or (protocol == "subsets" and encoder.classes)
+    require(not (own_classifier and config.folds), "folds needs a classifier to fit anew. Use it with knn or linear.")
+    scores = PROTOCOLS[protocol](Features(encoder, weights.fingerprint if config.cache else None), split, config)
+    return {
+        "protocol": protocol,
+        **about_weights(weights),
+        "source": source.name,
+        "data_fingerprint": source.fingerprint,
+        "channels": encoder.channels,
+        "split": "folds" if config.folds else split,
+        "stats": scaling,
+        **scores,
+    }

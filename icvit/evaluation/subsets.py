@@ -1,0 +1,137 @@
+"""Scores on subsets of the channels: by a finetuned model's own classifier, or by k-NN on frozen features."""
+
+import itertools
+import math
+import statistics
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from einops import rearrange
+from torch import Tensor
+
+from icvit.console import progress, say
+from icvit.evaluation.accuracy import predictions_of, rows_to_score, truth_of
+from icvit.evaluation.config import EvalConfig, KnnConfig, Split
+from icvit.evaluation.details import detailed_scores
+from icvit.evaluation.encoder import Encoder, Outputs
+from icvit.evaluation.features import Features
+from icvit.evaluation.frozen import describe
+from icvit.evaluation.knn import knn_predict
+from icvit.evaluation.metrics import main_measure, score
+from icvit.evaluation.partitions import Problem, pose, regrouped
+from icvit.evaluation.subset_passes import Subset, knn_on_subsets, logits_on_subsets
+from icvit.models.channel_vit import ChannelViT
+
+
+def subsets(features: Features, split: Split, config: EvalConfig) -> dict[str, Any]:
+    encoder = features.encoder
+    chosen, possible = (
+        choose_subsets(len(encoder.channels), config.subsets.limit, config.seed),
+        2 ** len(encoder.channels) - 1,
+    )
+    if len(chosen) < possible:
+        say(f"Scoring a sample of {len(chosen):,} of the {possible:,} channel subsets. subsets.limit sets its size.")
+    if encoder.classes:
+        rows = regrouped(rows_to_score(encoder, split), config.group, encoder.source.name)
+        truth = truth_of(encoder, rows)
+        with progress(f"Classifying {encoder.source.name}", len(rows)) as advance:
+            outputs = encoder.run(rows, advance, lambda images: _classify(encoder, images, chosen))
+        predictions = outputs["predictions"].transpose(0, 1).to(torch.float32 if encoder.multi_label else torch.int64)
+        full = detailed_scores(predictions[-1], truth, encoder.classes, rows["group"], config.seed)
+    else:
+        problem = pose(encoder.source, split, config, chooses=False)
+        predictions, truth = _frozen(features, problem, chosen, config.knn), problem.labels[problem.scored]
+        full = describe(problem, predictions[-1], config.seed)
+    measure = main_measure(truth)
+    scores = {subset: score(predicted, truth)[measure] for subset, predicted in zip(chosen, predictions, strict=True)}
+    about = {"classifier": "own" if encoder.classes else "knn", "measure": measure, "sampled": len(chosen) < possible}
+    return full | about | summarize(scores, encoder.channels)
+
+
+def choose_subsets(channels: int, limit: int, seed: int) -> list[Subset]:
+    """By rising size, so the full set is last. Above the limit every size gets an equal share of it, and at least one.
+
+    The subsets that lack one channel are always there.
+    """
+    counts = {size: math.comb(channels, size) for size in range(1, channels + 1)}
+    quotas = {size: count for size, count in counts.items() if size >= channels - 1}
+    others = sorted(counts.keys() - quotas.keys(), key=counts.__getitem__)
+    for done, size in enumerate(others):  # what a size with few subsets leaves over goes to the others
+        quotas[size] = min(counts[size], max(1, (limit - sum(quotas.values())) // (len(others) - done)))
+    rng = np.random.default_rng(seed)
+    return [subset for size in counts for subset in _draw(channels, size, quotas[size], rng)]
+
+
+def summarize(scores: dict[Subset, float], names: Sequence[str]) -> dict[str, Any]:
+    by_size = []
+    for size, members in itertools.groupby(scores, len):
+        values = [scores[subset] for subset in members]
+        deviation = statistics.stdev(values) if len(values) > 1 else 0.0
+        by_size.append({"size": size, "mean": statistics.fmean(values), "std": deviation, "count": len(values)})
+    full = tuple(range(len(names)))
+    without = {name: full[:place] + full[place + 1 :] for place, name in enumerate(names)}
+    return {
+        "by_size": by_size,
+        "drop_loss": {name: scores[full] - scores[subset] for name, subset in without.items() if subset},
+        "subsets": [{"channels": [names[n] for n in subset], "score": value} for subset, value in scores.items()],
+    }
+
+
+def _draw(channels: int, size: int, count: int, rng: np.random.Generator) -> list[Subset]:
+    if count == math.comb(channels, size):
+        return list(itertools.combinations(range(channels), size))
+    drawn: set[Subset] = set()
+    while len(drawn) < count:
+        drawn.add(tuple(sorted(rng.choice(channels, size, replace=False).tolist())))
+    return sorted(drawn)
+
+
+def _classify(encoder: Encoder, images: Tensor, chosen: Sequence[Subset]) -> Outputs:
+    model, source = encoder.model, encoder.trained_source
+    assert isinstance(model, ChannelViT)
+    logits = logits_on_subsets(model, images, model.ids_of(source, encoder.channels), source, chosen)
+    return {"predictions": predictions_of(encoder, logits)}
+
+
+def _frozen(features: Features, problem: Problem, chosen: Sequence[Subset], config: KnnConfig) -> Tensor:
+    """k-NN predictions (subsets, scored rows, ...)."""
+    encoder, labels = features.encoder, problem.labels
+    single_channel = encoder.description.backbone.in_channels == 1
+    if single_channel and features.asked.channels == "concat":
+        apart = _apart(features, problem.splits)
+        return torch.cat(
+            [
+                knn_on_subsets(apart[train].to(encoder.device), labels[train], apart[scored], chosen, config)
+                for train, scored, _ in problem.partitions
+            ],
+            dim=1,
+        )
+    return torch.stack(
+        [
+            torch.cat(
+                [
+                    knn_predict(joined[train], labels[train], joined[scored], config)
+                    for train, scored, _ in problem.partitions
+                ]
+            )
+            for joined in _joined(features, problem.splits, chosen)
+        ]
+    )
+
+
+def _apart(features: Features, splits: Sequence[str]) -> Tensor:
+    """(n, C, F)."""
+    parts = features.parts(features.asked)
+    return features.read(splits, lambda every: rearrange(every[:, parts], "n p c d -> n c (p d)"))
+
+
+def _joined(features: Features, splits: Sequence[str], chosen: Sequence[Subset]) -> Iterator[Tensor]:
+    """Each subset's features (n, F): a mean over channels or, with early fusion, a pass of its own."""
+    encoder = features.encoder
+    if encoder.description.backbone.in_channels == 1:
+        apart = _apart(features, splits)
+        yield from (apart[:, subset].mean(dim=1) for subset in chosen)
+    else:
+        yield from (Features(encoder.narrowed(subset), None).joined(splits, features.asked) for subset in chosen)
