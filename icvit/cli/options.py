@@ -8,7 +8,7 @@ import click
 from icvit.console import speaks
 
 DATA_HELP = "Shards, a folder of shard folders, or images to pack into the cache."
-WEIGHTS_HELP = "A run or an export."
+WEIGHTS_HELP = "A run, an export, another project's checkpoint, or hf:owner/name."
 
 settings = click.argument("settings", nargs=-1, metavar="[PRESET|FILE.yaml|key=value]...")
 data = click.option("--data", multiple=True, required=True, metavar="D", help=f"{DATA_HELP} May be repeated.")

@@ -10,14 +10,21 @@ from icvit.cli import options
 @click.command()
 @click.argument("weights", metavar="W")
 @click.option("--out", required=True, metavar="DIR", help="The folder to write.")
-@click.option("--format", type=click.Choice(["icvit"]), default="icvit", expose_value=False, help="What will load it.")
+@click.option(
+    "--format",
+    type=click.Choice(["icvit", "transformers", "timm", "onnx"]),
+    default="icvit",
+    show_default=True,
+    help="The library that will load it. A finetuned model needs icvit or onnx.",
+)
 @click.option("--size", type=int, metavar="N", help="Resize the position table for images of N pixels a side.")
 def export(**arguments: Any) -> None:
-    """Write a run's model, with its channels and statistics, as safetensors.
+    """Write a model for others to use, with its channels, statistics and a model card.
 
     \b
-    Example:
+    Examples:
       icvit export runs/cells --out exports/cells
+      icvit export runs/cells --out exports/cells-hf --format transformers
     """
     from icvit.jobs.export import export
 
@@ -31,7 +38,7 @@ def export(**arguments: Any) -> None:
 @click.option("--out", required=True, metavar="FILE.parquet", help="The table to write.")
 @options.channels
 def embed(settings: tuple[str, ...], **arguments: Any) -> None:
-    """Write a row of features for every image.
+    """Write a row of features for every image. The same command again resumes.
 
     \b
     Example:
@@ -59,4 +66,23 @@ def inspect(as_json: bool, **arguments: Any) -> None:
     (options.print_json if as_json else print_report)(inspect(**arguments))
 
 
-COMMANDS = [inspect, export, embed]
+@click.command()
+@click.argument("runs", nargs=-1, required=True, metavar="RUN...")
+@click.option("--out", required=True, metavar="FILE.html", help="The page to write.")
+@click.option("--data", multiple=True, metavar="D", help="The images to draw on.  [default: each run's own]")
+@click.option("--size", type=int, metavar="N", help="Give the models images of N pixels a side.  [default: as trained]")
+def report(runs: tuple[str, ...], **arguments: Any) -> None:
+    """Write one HTML page of curves, scores and pictures of what a model sees.
+
+    Several runs share their charts. With --data, a RUN may be any weights.
+
+    \b
+    Example:
+      icvit report runs/cells runs/classifier --out report.html
+    """
+    from icvit.jobs.report import report
+
+    report(*runs, **arguments)
+
+
+COMMANDS = [inspect, export, embed, report]

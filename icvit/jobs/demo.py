@@ -1,5 +1,7 @@
 """`icvit demo`: the ordinary commands, on synthetic images."""
 
+import subprocess
+import sys
 from pathlib import Path
 
 from icvit.console import say
@@ -8,10 +10,18 @@ from icvit.errors import require
 
 IMAGES = 600
 STEPS = 300
+REPORT = "report.html"
+
+
+def demo(out: str | Path = "icvit-demo") -> Path:
+    """Run the demo's commands, each as a process of its own, and return the report."""
+    for words in demo_commands(out):
+        subprocess.run([sys.executable, "-m", "icvit", *words], check=True)
+    return Path(out).expanduser() / REPORT
 
 
 def demo_commands(out: str | Path) -> list[list[str]]:
-    """Write the images, and return the commands that pack, pretrain, export and score them."""
+    """Write the images, and return the commands that pack, pretrain, score, export and report on them."""
     out = Path(out).expanduser()
     images = out / "synthetic-cells"
     require(
@@ -28,7 +38,8 @@ def demo_commands(out: str | Path) -> list[list[str]]:
     return [
         ["shards", manifest, "--out", shards, "--name", "synthetic"],
         ["pretrain", "tiny", f"steps={STEPS}", "--data", shards, "--out", run],
+        ["eval", "knn", "--weights", run, "--data", shards],
+        ["eval", "linear", "--weights", run, "--data", shards],
         ["export", run, "--out", export],
-        ["eval", "knn", "--weights", export, "--data", shards],
-        ["eval", "linear", "--weights", export, "--data", shards],
+        ["report", run, "--out", str(out / REPORT)],
     ]

@@ -1,22 +1,74 @@
-"""`icvit export`: a run's model alone, in a file that describes itself."""
+"""`icvit export`: a model alone, for icvit or another library, with its description and a model card."""
 
+import itertools
+import tempfile
+from collections.abc import Callable
 from pathlib import Path
 
 from icvit.console import say
-from icvit.errors import require
-from icvit.weights.store import EXPORT_FILE, load_weights
+from icvit.errors import require, suggest
+from icvit.exporting import to_onnx, to_timm, to_transformers
+from icvit.exporting.card import model_card
+from icvit.training.run import Run
+from icvit.weights.scores import saved_scores
+from icvit.weights.sidecar import SIDECAR, read_sidecar, write_sidecar
+from icvit.weights.store import Weights, load_weights
+
+CARD = "README.md"
+NATIVE_USAGE = "import icvit\n\nfeatures = icvit.load(FOLDER, {choice}).embed(raw)"
+
+# For each format, what writes it and the code that loads it.
+FORMATS: dict[str, tuple[Callable[[Weights, Path], None], str]] = {
+    "icvit": (Weights.save, NATIVE_USAGE),
+    "transformers": (to_transformers.write, to_transformers.USAGE),
+    "timm": (to_timm.write, to_timm.USAGE),
+    "onnx": (to_onnx.write, to_onnx.USAGE),
+}
 
 
-def export(weights: str | Path, *, out: str | Path, size: int | None = None) -> Path:
+def export(weights: str | Path, *, out: str | Path, format: str = "icvit", size: int | None = None) -> Path:
     """Write `weights` to the folder `out`, with the position table resized for `size` pixels if that is given."""
+    require(format in FORMATS, f"There is no format '{format}'. {suggest(format, FORMATS)}")
     loaded, out = load_weights(weights), Path(out).expanduser()
     loaded.model()  # refuses weights that are not whole
     if size is not None:
         loaded = loaded.resized(size, "--size")
-    require(
-        not (out / EXPORT_FILE).exists() or load_weights(out / EXPORT_FILE).fingerprint == loaded.fingerprint,
-        f"{out} already holds other weights. Choose another --out, or delete it first.",
-    )
-    loaded.save(out)
-    say(f"Exported to {out}")
+    _check(loaded, format, out)
+    write, usage = FORMATS[format]
+    if format == "onnx" and loaded.description.finetuned:
+        usage = to_onnx.FINETUNED_USAGE
+    out.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=".export-", dir=out if out.exists() else out.parent) as temporary:
+        staged = Path(temporary)
+        write(loaded, staged)
+        write_sidecar(staged, loaded.description, format, loaded.fingerprint)
+        (staged / CARD).write_text(model_card(loaded, format, usage, saved_scores(loaded, out)), encoding="utf-8")
+        _move_in(staged, out)
+    say(f"Exported to {out}. Its {CARD} says how to load it.")
     return out
+
+
+def _check(weights: Weights, library: str, out: Path) -> None:
+    require(
+        weights.description.finetuned is None or library in ("icvit", "onnx"),
+        f"{weights.address} is {weights.description.kind()}, which {library} has no class for. Use --format onnx.",
+    )
+    require(not out.is_file() and not Run(out).exists(), f"--out {out} is a file or a run. Name a new folder.")
+    earlier = read_sidecar(out)
+    require(
+        not earlier or (earlier["fingerprint"], earlier["format"]) == (weights.fingerprint, library),
+        f"{out} already holds other weights, or another format. Choose another --out, or delete it first.",
+    )
+
+
+def _move_in(staged: Path, out: Path) -> None:
+    """The sidecar goes first: it marks the other files as ours, should this be cut off and run again."""
+    files = sorted(staged.iterdir(), key=lambda file: file.name != SIDECAR)
+    theirs = [file.name for file in files if (out / file.name).exists() and not (out / SIDECAR).exists()]
+    require(not theirs, f"{out} has its own {', '.join(theirs)}, which this would replace. Choose another --out.")
+    out.mkdir(exist_ok=True)
+    if (card := out / CARD).exists() and card.read_bytes() != (staged / CARD).read_bytes():
+        kept = next(path for n in itertools.count(1) if not (path := out / f"README.{n}.md").exists())
+        say(f"The earlier model card, which may have been edited, is kept as {card.rename(kept)}.")
+    for file in files:
+        file.replace(out / file.name)

@@ -6,18 +6,25 @@ from typing import Any
 from icvit.errors import require
 from icvit.jobs.inspect_shards import inspect_shards, print_shards
 
+WEIGHTS_SUFFIXES = (".safetensors", ".pth", ".pt", ".ckpt", ".bin")
+
 
 def inspect(path: str | Path, *, checksums: bool = False, sheet: str | Path | None = None) -> dict[str, Any]:
     """A description whose `kind` is `shards`, `run` or `weights`."""
     local = Path(path).expanduser()
     is_run = (local / "run.json").is_file()
-    if not (is_run or local.suffix == ".safetensors" or (local / "model.safetensors").is_file()):
+    if not (is_run or _is_weights(str(path), local)):
         return {"kind": "shards", **inspect_shards(path, checksums=checksums, sheet=sheet)}
     require(not (checksums or sheet), f"--checksums and --sheet are for shards, and {path} holds a model.")
     from icvit.jobs.inspect_run import inspect_run
     from icvit.jobs.inspect_weights import inspect_weights
 
     return {"kind": "run", **inspect_run(local)} if is_run else {"kind": "weights", **inspect_weights(path)}
+
+
+def _is_weights(address: str, local: Path) -> bool:
+    inside = any((local / name).is_file() for name in ("model.safetensors", "pytorch_model.bin", "icvit.json"))
+    return inside or address.startswith("hf:") or (local.suffix in WEIGHTS_SUFFIXES and not local.is_dir())
 
 
 def print_report(report: dict[str, Any]) -> None:

@@ -26,7 +26,7 @@ def print_weights(report: dict[str, Any]) -> None:
         f"{backbone['width']} wide and {backbone['depth']} deep, "
         f"with {backbone['patch_size']} px patches of {backbone['image_size']} px images",
         "Recipe: " + ", ".join(f"{key} {value}" for key, value in report["recipe"].items()),
-        f"Input scaling: {report['normalize']}",
+        f"Input scaling: {report['normalize'] if report['sources'] else 'not recorded; choose it with stats='}",
     ]
     for source in report["sources"]:
         channels = ", ".join(channel["name"] for channel in source["channels"])

@@ -52,20 +52,25 @@ def own_source(description: Description, source: Source) -> str | None:
 
 
 def choose_scaling(
-    description: Description, source: Source, channels: Sequence[str], stats: str | None, chosen: str | None
+    description: Description, source: Source | None, channels: Sequence[str], stats: str | None, chosen: str | None
 ) -> Scaling | None:
-    """`stats` if the user gave it, else as in training. None if the weights do not say how to scale these channels."""
+    """`stats` if the user gave it, else as in training. None if the weights do not say how to scale these channels.
+
+    The `source` is the data to be scaled, where that is known beforehand.
+    """
     if stats == "per-image" or (stats is None and description.normalize == "per-image"):
         return Scaling(None, "per-image")
     if stats == "data":
-        return Scaling(_pick(source.manifest.channels, channels, source.name), "data")
+        if source is None:
+            raise UserError("There is no data yet for stats=data. Give its shard folder as stats, or a JSON file.")
+        return Scaling(pick_statistics(source.manifest.channels, channels, source.name), "data")
     if stats is not None:
-        return Scaling(_pick(read_statistics(Path(stats).expanduser()), channels, stats), stats)
+        return Scaling(pick_statistics(read_statistics(Path(stats).expanduser()), channels, stats), stats)
     trained = match_source(description, channels, chosen)
     # Equal names in another dtype are in other units, and unnamed channels (c0, c1, ...) are equal by chance.
-    if trained is None or (chosen is None and trained.dtype != source.manifest.dtype):
+    if trained is None or (chosen is None and source is not None and trained.dtype != source.manifest.dtype):
         return None
-    return Scaling(_pick(trained.channels, channels, trained.name), f"weights:{trained.name}")
+    return Scaling(pick_statistics(trained.channels, channels, trained.name), f"weights:{trained.name}")
 
 
 def read_statistics(path: Path) -> list[Channel]:
@@ -84,7 +89,7 @@ def read_statistics(path: Path) -> list[Channel]:
         ) from error
 
 
-def _pick(statistics: Sequence[Channel], names: Sequence[str], origin: str) -> list[Channel]:
+def pick_statistics(statistics: Sequence[Channel], names: Sequence[str], origin: str) -> list[Channel]:
     known = {channel.name: channel for channel in statistics}
     for name in names:
         require(name in known, f"{origin} has no statistics for the channel '{name}'. {suggest(name, known)}")

@@ -1,4 +1,4 @@
-"""Weights on disk: in a run's checkpoints, or exported."""
+"""Weights, and the one door through which every command loads them."""
 
 import hashlib
 import json
@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, Self
 
 import torch
+from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from icvit import tensorfile
@@ -17,6 +18,9 @@ from icvit.models.channel_vit import ChannelViT
 from icvit.models.vit import ViT
 from icvit.training.run import Run
 from icvit.weights.description import Description
+from icvit.weights.foreign import huggingface
+from icvit.weights.foreign.checkpoints import import_checkpoint
+from icvit.weights.sidecar import read_sidecar
 from icvit.weights.strict import load_strictly
 
 EXPORT_FILE = "model.safetensors"
@@ -76,21 +80,53 @@ def header(description: Description, prefix: str) -> dict[str, Any]:
 
 
 def load_weights(address: str | Path) -> Weights:
-    """From a run, an export, or one of their safetensors files."""
-    path = _locate(Path(address).expanduser())
+    """From a run, an export, `hf:owner/name`, a transformers folder, or a checkpoint of ours or of another project."""
+    address = str(address)
+    place = huggingface.download(address) if address.startswith("hf:") else Path(address).expanduser()
+    require(place.exists(), f"{place} does not exist. Give a run, an export, a checkpoint file or hf:owner/name.")
+    _refuse_one_way_export(place)
+    if (place / huggingface.CONFIG).is_file() and not _is_ours(place / EXPORT_FILE) and not Run(place).exists():
+        origin = address if address.startswith("hf:") else place.resolve().name
+        return _checked(Weights(address, *huggingface.import_folder(place, origin)))
+    path = _tensor_file(place)
+    if not _is_ours(path):
+        return _checked(Weights(address, *import_checkpoint(path)))
     found = tensorfile.read_header(path)
     description = Description.from_json(found["description"])
-    if (found["step"] or 0) < description.recipe.get("steps", 0) and Run(Path(address)).exists():
+    if (found["step"] or 0) < description.recipe.get("steps", 0) and Run(place).exists():
         say(f"Using {address} as it was at step {found['step']} of {description.recipe['steps']}.")
-    return Weights(str(address), description, tensorfile.read_tensors(path, found["prefix"]), found["step"])
+    return Weights(address, description, tensorfile.read_tensors(path, found["prefix"]), found["step"])
 
 
-def _locate(path: Path) -> Path:
-    require(path.exists(), f"{path} does not exist. Give a run or an export as weights.")
-    if path.is_file():
-        return path
-    if (run := Run(path)).exists():
-        require(run.checkpoints(), f"The run {path} has no checkpoint yet. Wait for one, or lower checkpoint_every.")
+def _refuse_one_way_export(place: Path) -> None:
+    library = read_sidecar(place).get("format")
+    require(
+        library not in ("timm", "onnx"),
+        f"{place} was exported for {library}, which icvit does not read back. Give the run, or another of its exports.",
+    )
+
+
+def _checked(imported: Weights) -> Weights:
+    """Another project's file is refused at the door, unless every tensor has its place."""
+    imported.model()
+    return imported
+
+
+def _is_ours(path: Path) -> bool:
+    if path.suffix != ".safetensors" or not path.is_file():
+        return False
+    try:
+        with safe_open(path, "pt") as file:
+            return "icvit" in (file.metadata() or {})
+    except SafetensorError:  # reading its tensors will name the damage
+        return False
+
+
+def _tensor_file(place: Path) -> Path:
+    if place.is_file():
+        return place
+    if (run := Run(place)).exists():
+        require(run.checkpoints(), f"The run {place} has no checkpoint yet. Wait for one, or lower checkpoint_every.")
         return run.checkpoints()[-1]
-    require((path / EXPORT_FILE).is_file(), f"{path} is neither a run nor an export: it has no {EXPORT_FILE}.")
-    return path / EXPORT_FILE
+    require((place / EXPORT_FILE).is_file(), f"{place} is neither a run nor an export: it has no {EXPORT_FILE}.")
+    return place / EXPORT_FILE

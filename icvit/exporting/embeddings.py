@@ -1,0 +1,52 @@
+"""The columns of an embedding table."""
+
+from collections.abc import Container
+
+import numpy as np
+import pyarrow as pa
+
+from icvit.data.labels import SEPARATOR
+from icvit.data.shards import USER_COLUMN_PREFIX
+from icvit.errors import require
+from icvit.evaluation.encoder import Encoder, Outputs
+
+
+def metadata_columns(rows: pa.Table, taken: Container[str] = ()) -> dict[str, pa.ChunkedArray]:
+    """Named as pycytominer expects. A column of the user's gets a `_` where its name is ours too."""
+    columns = {f"Metadata_{name}": rows[name] for name in ("id", "label", "split", "group")}
+    for name in rows.column_names:
+        if name.startswith(USER_COLUMN_PREFIX):
+            title = "Metadata_" + name.removeprefix(USER_COLUMN_PREFIX).removeprefix("Metadata_")
+            while title in columns or title in taken:
+                title += "_"
+            columns[title] = rows[name]
+    return {name: column for name, column in columns.items() if column.null_count < len(column)}
+
+
+def output_columns(encoder: Encoder, outputs: Outputs) -> dict[str, pa.Array]:
+    return _prediction_columns(encoder, outputs) | _feature_columns(encoder, outputs)
+
+
+def _prediction_columns(encoder: Encoder, outputs: Outputs) -> dict[str, pa.Array]:
+    """They are metadata to pycytominer, which would else take them for features."""
+    if "logits" not in outputs:
+        return {}
+    logits, classes = outputs["logits"], np.array(encoder.classes)
+    chances = logits.sigmoid() if encoder.multi_label else logits.softmax(dim=1)
+    chosen = logits > 0 if encoder.multi_label else logits.argmax(dim=1, keepdim=True)
+    columns = {"Metadata_prediction": pa.array([SEPARATOR.join(classes[row]) for row in chosen.numpy()])}
+    columns |= {f"Metadata_probability_{name}": pa.array(chances[:, n].numpy()) for n, name in enumerate(classes)}
+    if (weights := outputs.get("channel_weights")) is not None:
+        columns |= {
+            f"Metadata_weight_{name}": pa.array(weights[:, n].numpy()) for n, name in enumerate(encoder.channels)
+        }
+    return columns
+
+
+def _feature_columns(encoder: Encoder, outputs: Outputs) -> dict[str, pa.Array]:
+    features = encoder.join_channels(outputs["features"])
+    require(features.isfinite().all(), f"The features of {encoder.source.name} are not all finite. Try precision=fp32.")
+    width = outputs["features"].shape[2]
+    groups = encoder.channels if features.shape[1] == width * len(encoder.channels) else ["feature"]
+    names = [f"{group}_{index}" for group in groups for index in range(width)]
+    return dict(zip(names, map(pa.array, features.T.contiguous().numpy()), strict=True))

@@ -1,0 +1,64 @@
+"""Charts of the runs' metrics."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from icvit.reporting.pictures import COLOURS, Chart, Line, line_chart
+
+Metrics = Sequence[Mapping[str, Any]]
+
+
+class Curve(NamedTuple):
+    section: str
+    title: str
+    note: str
+    percent: bool = False
+
+
+KNOWN = {
+    "loss": Curve("Training", "Loss", "The weighted sum of all terms."),
+    "lr": Curve("Training", "Learning rate", "Before layer decay."),
+    "grad_norm": Curve("Training", "Gradient norm", "Before clipping."),
+    "teacher_entropy": Curve(
+        "Collapse signals", "Teacher entropy", "Of a uniform choice. Near 100% there is nothing to learn.", True
+    ),
+    "prototype_use": Curve(
+        "Collapse signals", "Prototype use", "Images in a batch with distinct answers. Near 0% all look alike.", True
+    ),
+    "feature_rank": Curve("Collapse signals", "Feature rank", "Directions that a batch spans. Near 1 is collapse."),
+    "images_per_s": Curve("Throughput", "Images per second", "Over all processes."),
+    "data_wait": Curve("Throughput", "Waiting for data", "Share of the time. If it is high, raise workers.", True),
+}
+SECTIONS = ("Validation", "Training", "Collapse signals", "Throughput")
+
+
+def curve_charts(runs: Mapping[str, Metrics]) -> dict[str, list[Chart]]:
+    """Section -> its charts. A run has one colour in all of them."""
+    names = dict.fromkeys(name for rows in runs.values() for row in rows for name in row)
+    sections: dict[str, list[Chart]] = {section: [] for section in SECTIONS}
+    for name in sorted(names, key=lambda name: name != "loss"):
+        if (curve := _describe(name, runs)) and (lines := _lines(name, runs)):
+            sections[curve.section].append(line_chart(curve.title, curve.note, lines, "step", curve.percent))
+    return {section: charts for section, charts in sections.items() if charts}
+
+
+def _describe(name: str, runs: Mapping[str, Metrics]) -> Curve | None:
+    measure, _, source = name.partition("/")
+    if measure == "knn":
+        return Curve("Validation", f"k-NN accuracy on {source}", "Frozen features, on validation rows.", True)
+    if measure.startswith("val_") and source:
+        title = measure.removeprefix("val_").replace("_", " ").capitalize().replace("f1", "F1")
+        return Curve("Validation", f"{title} on {source}", "With all channels, on validation rows.", True)
+    differs = (row[name] != row["loss"] for rows in runs.values() for row in rows if name in row)
+    if name.endswith("_loss") and any(differs):
+        return Curve("Training", f"Loss term: {name.removesuffix('_loss').replace('_', ' ')}", "Before its weight.")
+    return KNOWN.get(name)
+
+
+def _lines(name: str, runs: Mapping[str, Metrics]) -> list[Line]:
+    lines = []
+    for number, (run, rows) in enumerate(runs.items()):
+        if points := [(row["step"], row[name]) for row in rows if row.get(name) is not None]:
+            steps, values = zip(*points, strict=True)
+            lines.append(Line(run if len(runs) > 1 else "", COLOURS[number % len(COLOURS)], steps, values))
+    return lines

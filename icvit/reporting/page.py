@@ -1,0 +1,47 @@
+"""The HTML page. Jinja escapes every value, and the page's own policy forbids scripts and requests."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from importlib.resources import files
+from statistics import median
+from typing import Any
+
+import jinja2
+
+from icvit import __version__
+from icvit.reporting.curves import curve_charts
+from icvit.reporting.portrait import Portrait
+from icvit.reporting.scores import Score
+
+SIGNATURE = '<!doctype html>\n<!-- written by "icvit report" -->'
+
+
+@dataclass
+class Subject:
+    """A run, or other weights, as the page shows it."""
+
+    name: str
+    model: str = "no checkpoint yet"
+    data: list[str] = field(default_factory=list)
+    steps: int | None = None
+    metrics: list[dict[str, Any]] = field(default_factory=list)
+    scores: list[Score] = field(default_factory=list)
+    portraits: list[Portrait] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)  # what is missing from the page, and why
+
+    @property
+    def step(self) -> int:
+        return int(self.metrics[-1]["step"]) if self.metrics else 0
+
+    @property
+    def images_per_s(self) -> float | None:
+        rates = [row["images_per_s"] for row in self.metrics if "images_per_s" in row]
+        return median(rates) if rates else None
+
+
+def render(subjects: Sequence[Subject]) -> str:
+    environment = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
+    environment.filters["percent"] = lambda value: f"{value:.1%}" if isinstance(value, int | float) else ""
+    template = environment.from_string((files("icvit.reporting") / "page.html").read_text("utf-8"))
+    curves = curve_charts({subject.name: subject.metrics for subject in subjects})
+    return f"{SIGNATURE}\n{template.render(subjects=subjects, curves=curves, version=__version__)}\n"

@@ -1,0 +1,128 @@
+"""Charts and images as data URIs. In an <img>, an SVG can neither run a script nor fetch anything."""
+
+import base64
+import io
+import warnings
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import matplotlib
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.colors import to_hex
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator, PercentFormatter
+from PIL import Image
+
+STYLE: dict[Any, Any] = {
+    "font.size": 9,
+    "svg.fonttype": "none",  # the browser's fonts cover more scripts
+    "svg.hashsalt": "icvit",
+    "text.parse_math": False,  # a label with two dollar signs is no formula
+    "text.usetex": False,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.edgecolor": "#8a919c",
+    "axes.formatter.useoffset": False,
+}
+_PAIRS = [to_hex(matplotlib.colormaps["tab20"](index)) for index in range(20)]
+COLOURS = _PAIRS[::2] + _PAIRS[1::2]
+MAX_POINTS = 500  # of a curve; longer ones are averaged down
+MAX_TICK_LETTERS = 24
+THUMBNAIL = 160
+
+
+@dataclass
+class Chart:
+    title: str
+    note: str
+    uri: str = ""
+    legend: Sequence[tuple[str, str]] = ()  # name and colour; written as HTML, where long names wrap
+
+
+class Line(NamedTuple):
+    name: str
+    colour: str
+    x: Sequence[float]
+    y: Sequence[float]
+    spread: Sequence[float] | None = None
+
+
+def line_chart(title: str, note: str, lines: Sequence[Line], x_label: str, percent: bool = False) -> Chart:
+    chart = Chart(title, note, legend=[(line.name, line.colour) for line in lines if line.name])
+    with _drawing(chart, 2.3) as axes:
+        for line in lines:
+            x, y = _thinned(line.x), _thinned(line.y)
+            axes.plot(x, y, color=line.colour, linewidth=1.4, marker="o" if len(x) <= 16 else "", markersize=3)
+            if line.spread is not None:
+                axes.fill_between(x, y - line.spread, y + line.spread, color=line.colour, alpha=0.15, linewidth=0)
+        axes.set_xlabel(x_label)
+        axes.xaxis.set_major_locator(MaxNLocator(5, integer=True, min_n_ticks=1))
+        axes.grid(axis="y", color="#e6e8ec")
+        if percent:
+            axes.yaxis.set_major_formatter(PercentFormatter(1))
+    return chart
+
+
+def bar_chart(title: str, note: str, values: Mapping[str, float], number_format: str) -> Chart:
+    chart = Chart(title, note)
+    names = [name if len(name) <= MAX_TICK_LETTERS else name[: MAX_TICK_LETTERS - 1] + "…" for name in values]
+    with _drawing(chart, 0.3 + 0.24 * len(values)) as axes:
+        bars = axes.barh(range(len(values)), list(values.values()), color=COLOURS[0])
+        axes.bar_label(bars, [format(value, number_format) for value in values.values()], padding=3)
+        axes.set_yticks(range(len(values)), ["".join(filter(str.isprintable, name)) for name in names])
+        axes.use_sticky_edges = min(values.values()) >= 0
+        axes.margins(x=0.25)
+        axes.invert_yaxis()
+        axes.xaxis.set_visible(False)
+        axes.spines["bottom"].set_visible(False)
+    return chart
+
+
+def scatter_chart(title: str, note: str, points: np.ndarray, labels: Sequence[str | None]) -> Chart:
+    """The commonest labels get a colour each."""
+    counts = Counter(label for label in labels if label is not None)
+    colours = dict(zip(sorted(label for label, _ in counts.most_common(len(COLOURS))), COLOURS, strict=False))
+    rest = [("other or unlabelled", "#c4c8cf")] if colours and not all(label in colours for label in labels) else []
+    chart = Chart(title, note, legend=[*colours.items(), *rest])
+    with _drawing(chart, 3.0) as axes:
+        plain = "#c4c8cf" if colours else COLOURS[0]
+        axes.scatter(*points.T, c=[colours.get(label or "", plain) for label in labels], s=12, linewidths=0)
+        axes.set_axis_off()
+    return chart
+
+
+@contextmanager
+def _drawing(chart: Chart, height: float) -> Iterator[Axes]:
+    with matplotlib.rc_context(STYLE), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing from font")
+        figure, svg = Figure(figsize=(3.7, height), layout="constrained"), io.BytesIO()
+        yield figure.add_subplot()
+        figure.savefig(svg, format="svg", metadata={"Date": None})
+    chart.uri = _data_uri("image/svg+xml", svg)
+
+
+def _thinned(values: Sequence[float]) -> np.ndarray:
+    return np.array([part.mean() for part in np.array_split(np.asarray(values, float), min(len(values), MAX_POINTS))])
+
+
+def stretch(values: np.ndarray, axis: tuple[int, ...]) -> np.ndarray:
+    """To 0..1, between the 0.5th and 99.5th percentiles over `axis`."""
+    low, high = np.percentile(values, [0.5, 99.5], axis=axis, keepdims=True)
+    return ((values - low) / np.where(high > low, high - low, 1)).clip(0, 1)
+
+
+def png(values: np.ndarray, colour_map: str | None = None) -> str:
+    """(H, W) or (H, W, 3) from 0 to 1."""
+    coloured = matplotlib.colormaps[colour_map](values)[..., :3] if colour_map else values
+    image, file = Image.fromarray((coloured * 255).round().astype(np.uint8)), io.BytesIO()
+    image.thumbnail((THUMBNAIL, THUMBNAIL))
+    image.save(file, "png")
+    return _data_uri("image/png", file)
+
+
+def _data_uri(media_type: str, file: io.BytesIO) -> str:
+    return f"data:{media_type};base64,{base64.b64encode(file.getvalue()).decode()}"

@@ -1,0 +1,1 @@
+"""Other projects' ViTs, as single-channel backbones."""
