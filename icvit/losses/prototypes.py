@@ -25,7 +25,7 @@ class Targets(NamedTuple):
 
     def probabilities(self) -> Tensor:
         """(n, G, K)."""
-        return (_logits(self.features, self.prototypes) + self.bias).softmax(dim=-1)
+        return _logits(self.features, self.prototypes).add_(self.bias).softmax(dim=-1)
 
 
 def mean_logits(features: Tensor, valid: Tensor, prototypes: Tensor) -> Tensor:
@@ -38,16 +38,16 @@ def mean_logits(features: Tensor, valid: Tensor, prototypes: Tensor) -> Tensor:
 def sinkhorn_bias(features: Tensor, valid: Tensor, prototypes: Tensor) -> Tensor:
     """The bias that spreads the valid rows of all processes evenly over the prototypes: (n, d), (n,), (K, d) -> (K,).
 
-    It stays in the log domain, as exp(logit / 0.04) overflows float32.
+    A round scales every prototype's total to one, then every row's, which is the softmax. The first totals are taken
+    in the log domain, as exp(logit / 0.04) overflows float32; later ones lie between 1 / K and n.
     """
-    padding = torch.where(valid, 0, -1e4).to(features.dtype)  # finite, so that a batch of padding gives no NaN
     chunks = _chunk_count(len(features), prototypes)
-    bias = None
-    for _ in range(SINKHORN_ROUNDS):
-        pieces = zip(features.chunk(chunks), padding.chunk(chunks), strict=True)
-        totals = torch.stack([_log_prototype_totals(rows, offset, prototypes, bias) for rows, offset in pieces])
-        bias = -distributed.logsumexp(totals.logsumexp(dim=0))
-    assert bias is not None
+    pieces = list(zip(features.chunk(chunks), valid.chunk(chunks), strict=True))
+    log_totals = torch.stack([_log_totals(rows, counted, prototypes) for rows, counted in pieces])
+    bias = -distributed.logsumexp(log_totals.logsumexp(dim=0))
+    for _ in range(SINKHORN_ROUNDS - 1):
+        totals = torch.stack([_totals(Targets(rows, prototypes, bias), counted) for rows, counted in pieces])
+        bias = bias - distributed.total(totals.sum(dim=0)).clamp(min=1e-30).log()
     return bias
 
 
@@ -95,22 +95,28 @@ def _chunk_loss(
     """The loss and its gradient for `student`. The gradient for the prototypes is added to `prototypes_grad`."""
     teacher = targets.probabilities()
     # One target per student view, the sum of the teacher views it is paired with: (n, V, K).
-    target = sum(pairs[:, view, None] * teacher[:, view, None] for view in range(pairs.shape[1]))
+    target = pairs[:, :1] * teacher[:, :1]
+    for view in range(1, pairs.shape[1]):
+        target.addcmul_(pairs[:, view, None], teacher[:, view, None])
     log_probabilities = _logits(student, prototypes).log_softmax(dim=-1)
     loss = -((target * log_probabilities).sum(dim=(1, 2)) * weights).sum()
-    logits_grad = (log_probabilities.exp() * pairs.sum(dim=1, keepdim=True) - target).to(prototypes.dtype)
+    logits_grad = log_probabilities.exp_().mul_(pairs.sum(dim=1, keepdim=True)).sub_(target).to(prototypes.dtype)
     weights = weights[:, None, None]
     prototypes_grad += logits_grad.flatten(0, 1).T @ (student * weights).flatten(0, 1).to(prototypes.dtype)
     return loss, (logits_grad @ prototypes) * weights
 
 
 @compilable
-def _log_prototype_totals(features: Tensor, offset: Tensor, prototypes: Tensor, bias: Tensor | None) -> Tensor:
-    """Half a Sinkhorn round each: scale rows to sum to one under `bias`, then total every prototype. -> (K,)"""
-    logits = _logits(features, prototypes)
-    if bias is not None:
-        offset = offset - (logits + bias).logsumexp(dim=1)
-    return (logits + offset[:, None]).logsumexp(dim=0)
+def _log_totals(features: Tensor, valid: Tensor, prototypes: Tensor) -> Tensor:
+    padding = torch.where(valid, 0, -1e4)[:, None]  # finite, so that a batch of nothing but padding gives no NaN
+    logits = _logits(features, prototypes).add_(padding)
+    peaks = logits.amax(dim=0)
+    return logits.sub_(peaks).exp_().sum(dim=0).log() + peaks
+
+
+@compilable
+def _totals(targets: Targets, valid: Tensor) -> Tensor:
+    return targets.probabilities().mul_(valid[:, None]).sum(dim=0)
 
 
 def _logits(features: Tensor, prototypes: Tensor) -> Tensor:

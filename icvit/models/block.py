@@ -4,10 +4,12 @@ A block whose attention owns an alpha attends along G too.
 """
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
 from icvit.hardware import compilable
 from icvit.models.attention import Across, Attention
@@ -24,7 +26,14 @@ class Mlp(nn.Module):
         self.fc2 = nn.Linear(hidden, width)
 
     def forward(self, tokens: Tensor) -> Tensor:
-        return self.fc2(F.gelu(self.fc1(tokens)))
+        hidden = self.fc1(tokens)
+        if not hidden.requires_grad:
+            return self._finish(hidden)
+        # The GELU is cheap to repeat in the backward pass, and its output is a sixth of what a block would keep.
+        return checkpoint(self._finish, hidden, use_reentrant=False, preserve_rng_state=False)
+
+    def _finish(self, hidden: Tensor) -> Tensor:
+        return self.fc2(F.gelu(hidden))
 
 
 class SwiGlu(nn.Module):
@@ -95,7 +104,21 @@ def _add_branch(tokens: Tensor, branch: Callable[[Tensor], Tensor], kept: Tensor
     if kept is None or kept.is_floating_point():
         return _add(tokens, branch(tokens), None if kept is None else _factors(kept, tokens))
     update = branch(tokens.index_select(0, kept)).to(tokens.dtype)
-    return tokens.index_add(0, kept, update, alpha=len(tokens) / len(kept))
+    return _AddToRows.apply(tokens, kept, update)
+
+
+class _AddToRows(torch.autograd.Function):
+    """`index_add`, scaled to make up for the rows left out. torch's own would keep `update` for its backward pass."""
+
+    @staticmethod
+    def forward(ctx: Any, tokens: Tensor, rows: Tensor, update: Tensor) -> Tensor:
+        ctx.save_for_backward(rows)
+        return tokens.index_add(0, rows, update, alpha=len(tokens) / len(rows))
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, Tensor]:
+        (rows,) = ctx.saved_tensors
+        return gradient, None, gradient.index_select(0, rows).mul_(len(gradient) / len(rows))
 
 
 def _add(tokens: Tensor, update: Tensor, factors: Tensor | None) -> Tensor:
