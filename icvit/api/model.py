@@ -39,7 +39,7 @@ def load(
     loaded, config = load_weights(weights), configs.load(EmbedConfig, settings)
     description, stats, source = loaded.description, str(stats) if stats else config.stats, source or config.source
     require(not isinstance(channels, str), f"channels must be a list of names, such as {str(channels).split(',')}.")
-    names = list(channels or _default_channels(description, stats, source))
+    names = list(channels or config.channels or _default_channels(description, stats, source))
     require(len(set(names)) == len(names), f"A channel is named twice in {names}.")
     scaling = choose_scaling(description, None, names, stats, source)
     if scaling is None:
@@ -88,7 +88,8 @@ class Model(nn.Module):
         self.trained_source, self.stored_dtype = trained_source, stored_dtype
         self.network = weights.model()
         backbone = self.description.backbone
-        self.size = config.input.size or backbone.image_size
+        most = None if self.description.finetuned else config.input.max_size
+        self.size = config.input.size or min(backbone.image_size, most or backbone.image_size)
         self.grid = backbone.grid(self.size, "input.size")
         require(config.features.blocks <= backbone.depth, f"features.blocks can be at most {backbone.depth}.")
         self.classes = self.description.sources[trained_source].classes if self.description.finetuned else []

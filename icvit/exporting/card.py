@@ -100,7 +100,6 @@ def _scores(scores: Sequence[dict[str, Any]]) -> str:
             *(f"{score[key]:.1%}" for key in ("accuracy", "macro_f1")),
         )
         for score in scores
-        if "accuracy" in score
     ]
     if not rows:
         return "None were measured for these weights. Run `icvit eval` on them, then export again."

@@ -25,13 +25,15 @@ from icvit.weights.store import Weights, load_weights
 MAX_SOURCES = 6  # of a run's own that are pictured
 
 
-def report(*runs: str | Path, out: str | Path, data: Sequence[str | Path] = (), size: int | None = None) -> Path:
+def report(
+    *runs: str | Path, out: str | Path, data: str | Path | Sequence[str | Path] = (), size: int | None = None
+) -> Path:
     """Write the page `out`. Its pictures are of `data`, or else of each run's own, at `size` pixels if given."""
     out = Path(out).expanduser()
     require(runs, "Name at least one run.")
     require(out.suffix.lower() in (".html", ".htm"), f"--out {out} must end in .html.")
     require(not out.exists() or _is_report(out), f"{out} exists and icvit did not write it. Choose another --out.")
-    sources = open_sources([str(address) for address in data])
+    sources = open_sources([str(address) for address in ([data] if isinstance(data, str | Path) else data)])
     subjects = [_subject(name, address, sources, size) for name, address in _named(runs).items()]
     write_text(out, render(subjects))
     for subject in subjects:

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from icvit.reporting.pictures import COLOURS, Chart, Line, line_chart
+from icvit.reporting.pictures import COLOURS, Chart, Line, Scale, line_chart
 
 Metrics = Sequence[Mapping[str, Any]]
 
@@ -12,7 +12,7 @@ class Curve(NamedTuple):
     section: str
     title: str
     note: str
-    percent: bool = False
+    scale: Scale = "free"
 
 
 KNOWN = {
@@ -20,14 +20,12 @@ KNOWN = {
     "lr": Curve("Training", "Learning rate", "Before layer decay."),
     "grad_norm": Curve("Training", "Gradient norm", "Before clipping."),
     "teacher_entropy": Curve(
-        "Collapse signals", "Teacher entropy", "Of a uniform choice. Near 100% there is nothing to learn.", True
+        "Collapse signals", "Teacher entropy", "At 100% it has nothing to teach.", "whole percent"
     ),
-    "prototype_use": Curve(
-        "Collapse signals", "Prototype use", "Images in a batch with distinct answers. Near 0% all look alike.", True
-    ),
-    "feature_rank": Curve("Collapse signals", "Feature rank", "Directions that a batch spans. Near 1 is collapse."),
-    "images_per_s": Curve("Throughput", "Images per second", "Over all processes."),
-    "data_wait": Curve("Throughput", "Waiting for data", "Share of the time. If it is high, raise workers.", True),
+    "prototype_use": Curve("Collapse signals", "Prototype use", "Near 0%, all images get one answer.", "whole percent"),
+    "feature_rank": Curve("Collapse signals", "Feature rank", "Near 1, all features lie on a line.", "from zero"),
+    "images_per_s": Curve("Throughput", "Images per second", "Over all processes.", "from zero"),
+    "data_wait": Curve("Throughput", "Time waiting for data", "If it is high, raise workers.", "whole percent"),
 }
 SECTIONS = ("Validation", "Training", "Collapse signals", "Throughput")
 
@@ -38,18 +36,18 @@ def curve_charts(runs: Mapping[str, Metrics]) -> dict[str, list[Chart]]:
     sections: dict[str, list[Chart]] = {section: [] for section in SECTIONS}
     for name in sorted(names, key=lambda name: name != "loss"):
         if (curve := _describe(name, runs)) and (lines := _lines(name, runs)):
-            sections[curve.section].append(line_chart(curve.title, curve.note, lines, "step", curve.percent))
+            sections[curve.section].append(line_chart(curve.title, curve.note, lines, "step", curve.scale))
     return {section: charts for section, charts in sections.items() if charts}
 
 
 def _describe(name: str, runs: Mapping[str, Metrics]) -> Curve | None:
     measure, _, source = name.partition("/")
     if measure == "knn":
-        return Curve("Validation", f"k-NN accuracy on {source}", "Frozen features, on validation rows.", True)
+        return Curve("Validation", f"k-NN accuracy on {source}", "Frozen features, on validation rows.", "percent")
     if measure.startswith("val_") and source:
         title = measure.removeprefix("val_").replace("_", " ").capitalize().replace("f1", "F1")
-        return Curve("Validation", f"{title} on {source}", "With all channels, on validation rows.", True)
-    differs = (row[name] != row["loss"] for rows in runs.values() for row in rows if name in row)
+        return Curve("Validation", f"{title} on {source}", "With all channels, on validation rows.", "percent")
+    differs = (row[name] != row.get("loss") for rows in runs.values() for row in rows if name in row)
     if name.endswith("_loss") and any(differs):
         return Curve("Training", f"Loss term: {name.removesuffix('_loss').replace('_', ' ')}", "Before its weight.")
     return KNOWN.get(name)

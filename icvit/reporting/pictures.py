@@ -7,14 +7,14 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import matplotlib
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.colors import to_hex
 from matplotlib.figure import Figure
-from matplotlib.ticker import MaxNLocator, PercentFormatter
+from matplotlib.ticker import MaxNLocator
 from PIL import Image
 
 STYLE: dict[Any, Any] = {
@@ -34,6 +34,9 @@ MAX_POINTS = 500  # of a curve; longer ones are averaged down
 MAX_TICK_LETTERS = 24
 THUMBNAIL = 160
 
+# Where a reading is judged by its distance from 0 or 100%, a close-up would make noise look alarming.
+Scale = Literal["free", "from zero", "percent", "whole percent"]
+
 
 @dataclass
 class Chart:
@@ -51,7 +54,7 @@ class Line(NamedTuple):
     spread: Sequence[float] | None = None
 
 
-def line_chart(title: str, note: str, lines: Sequence[Line], x_label: str, percent: bool = False) -> Chart:
+def line_chart(title: str, note: str, lines: Sequence[Line], x_label: str, scale: Scale) -> Chart:
     chart = Chart(title, note, legend=[(line.name, line.colour) for line in lines if line.name])
     with _drawing(chart, 2.3) as axes:
         for line in lines:
@@ -60,10 +63,12 @@ def line_chart(title: str, note: str, lines: Sequence[Line], x_label: str, perce
             if line.spread is not None:
                 axes.fill_between(x, y - line.spread, y + line.spread, color=line.colour, alpha=0.15, linewidth=0)
         axes.set_xlabel(x_label)
-        axes.xaxis.set_major_locator(MaxNLocator(5, integer=True, min_n_ticks=1))
+        axes.xaxis.set_major_locator(MaxNLocator(6, steps=[1, 2, 5, 10], integer=True, min_n_ticks=1))
         axes.grid(axis="y", color="#e6e8ec")
-        if percent:
-            axes.yaxis.set_major_formatter(PercentFormatter(1))
+        if scale in ("percent", "whole percent"):
+            axes.yaxis.set_major_formatter(lambda share, _: f"{share * 100:.4g}%")
+        if scale in ("from zero", "whole percent"):
+            axes.set_ylim(0, 1.03 if scale == "whole percent" else 1.05 * axes.get_ylim()[1])
     return chart
 
 

@@ -101,10 +101,10 @@ def _examples(model: Model, dataset: ShardDataset, chosen: np.ndarray, labels: S
     examples = []
     for place, sample, weights, coloured in zip(places, samples, attention, colours, strict=True):
         planes = model.prepare([sample["image"]])[0, model.slots or slice(None)][:SHOWN_CHANNELS].cpu().numpy()
-        maps = (weights / weights.amax(dim=1, keepdim=True)).nan_to_num(0).unflatten(1, (model.grid, -1)).cpu().numpy()
+        maps = stretch(weights[:SHOWN_CHANNELS].unflatten(1, (model.grid, -1)).cpu().numpy(), axis=(1, 2))
         pictures = (
             [png(plane) for plane in stretch(planes, axis=(1, 2))],
-            [png(plane, "inferno") for plane in maps[:SHOWN_CHANNELS]],
+            [png(plane, "inferno") for plane in maps],
             [png(plane) for plane in coloured],
         )
         examples.append(Example(sample["id"], labels[place], *pictures))

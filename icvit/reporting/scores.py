@@ -20,12 +20,12 @@ def illustrate(saved: dict[str, Any]) -> Score:
 
 
 def _subset_charts(saved: dict[str, Any]) -> list[Chart]:
-    charts = []
+    charts, measure = [], saved.get("measure", "accuracy").replace("_", " ").capitalize()
     if by_size := saved.get("by_size"):
         sizes, means, spreads = ([row[key] for row in by_size] for key in ("size", "mean", "std"))
         note = "Mean and standard deviation over the subsets of each size."
         line = Line("", COLOURS[0], sizes, means, spreads)
-        charts.append(line_chart("Accuracy with fewer channels", note, [line], "channels", percent=True))
+        charts.append(line_chart(f"{measure} with fewer channels", note, [line], "channels", "percent"))
     if drop_loss := saved.get("drop_loss"):
-        charts.append(bar_chart("Loss from dropping a channel", "Accuracy lost without it.", drop_loss, "z.1%"))
+        charts.append(bar_chart("Loss from dropping a channel", f"{measure} lost without it.", drop_loss, "z.1%"))
     return charts

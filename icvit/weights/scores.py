@@ -12,4 +12,5 @@ def saved_scores(weights: Weights, *other_folders: Path) -> list[dict[str, Any]]
     folders = (Path(weights.address).expanduser(), *other_folders)
     files = {file.name: file for folder in folders for file in folder.glob("scores/*.json")}
     scores = (read_json(files[name]) for name in sorted(files))
-    return [score for score in scores if score.get("weights_fingerprint") == weights.fingerprint]
+    own = [score for score in scores if score.get("weights_fingerprint") == weights.fingerprint and "accuracy" in score]
+    return [whole | part for whole in own for part in ({}, whole.get("partial")) if part is not None]
