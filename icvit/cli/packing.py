@@ -8,6 +8,11 @@ import click
 @click.command()
 @click.argument("source")
 @click.option("--out", required=True, metavar="DIR", help="The shard folder to write.")
+@click.option(
+    "--format",
+    type=click.Choice(["chammi", "chammi75", "jumpcp", "so2sat", "hpa", "webdataset"], case_sensitive=False),
+    help="SOURCE is this benchmark as downloaded, or other people's tars.",
+)
 @click.option("--channels", metavar="A,B,C", help="Name all channels in order, or choose among their names.")
 @click.option("--axes", metavar="ZCYX", help="The order of the stored axes, for files that do not state it.")
 @click.option("--reduce", metavar="MODE", help="For Z and T: max, mean, middle or each. Per axis: z=max,t=each.")
@@ -28,7 +33,7 @@ import click
 @click.option("--skip-bad", is_flag=True, help="Leave out unreadable and mismatched images; list them in skipped.csv.")
 @click.option("--workers", type=click.IntRange(min=0), metavar="N", help="Processes.  [default: one a core, up to 16]")
 def shards(source: str, out: str, **options: Any) -> None:
-    """Pack an image, a folder or a CSV manifest into shards.
+    """Pack an image, a folder, a CSV manifest or a benchmark into shards.
 
     In a folder, subfolders are labels and train, val and test folders are splits. A manifest has the column `path`,
     and may have `label`, `split`, `group` and `channels`. The same command again resumes an interrupted one.
@@ -37,6 +42,7 @@ def shards(source: str, out: str, **options: Any) -> None:
     Examples:
       icvit shards manifest.csv --out data/cells
       icvit shards plate1/ --out data/plate1 --pattern w --tile 256
+      icvit shards CHAMMI/ --out data/chammi --format chammi
     """
     from icvit.jobs import shards as job
 

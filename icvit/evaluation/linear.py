@@ -41,18 +41,24 @@ class Probes:
     seed: int
     device: torch.device
 
-    def predict(self, partition: Partition, choices: Sequence[slice], measure: str = "") -> tuple[Tensor, Head]:
+    def predict(self, partition: Partition, choices: Sequence[slice]) -> tuple[Tensor, Head]:
         """The predictions for the scored rows, by the head that does best on the validation rows."""
-        train = np.setdiff1d(partition.train, partition.validation)
-        grid, truth = self.fit(train, choices), self.labels[partition.validation]
-        measure = measure or main_measure(truth)
-        scores = [score(predicted, truth)[measure] for predicted in grid.predict(self.features, partition.validation)]
-        best = scores.index(max(scores))  # a tie goes to the fewer features and the lower rate
+        grid, best = self.choose(partition, choices, main_measure(self.labels))
         head = grid.heads[best]
-        if len(train) < len(partition.train):  # held-out rows have served, and go back to training
-            alone = replace(self, config=replace(self.config, rates=[head.rate]))
-            grid, best = alone.fit(partition.train, [head.columns]), 0
+        if np.isin(partition.validation, partition.train).any():  # held-out rows have served, and go back to training
+            return self.predict_with(head, partition.train, partition.scored), head
         return grid.predict(self.features, partition.scored)[best], head
+
+    def choose(self, partition: Partition, choices: Sequence[slice], measure: str) -> tuple["Grid", int]:
+        """The trained heads and the number of the best. A tie goes to the fewer features and the lower rate."""
+        grid = self.fit(np.setdiff1d(partition.train, partition.validation), choices)
+        truth = self.labels[partition.validation]
+        scores = [score(predicted, truth)[measure] for predicted in grid.predict(self.features, partition.validation)]
+        return grid, scores.index(max(scores))
+
+    def predict_with(self, head: Head, train: np.ndarray, scored: np.ndarray) -> Tensor:
+        alone = replace(self, config=replace(self.config, rates=[head.rate]))
+        return alone.fit(train, [head.columns]).predict(self.features, scored)[0]
 
     def fit(self, rows: np.ndarray, choices: Sequence[slice]) -> "Grid":
         config = self.config

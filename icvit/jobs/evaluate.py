@@ -56,7 +56,6 @@ def evaluate(
                 result = _score(protocol, loaded, source, channels, split, config, device)
                 if partial:
                     result["partial"] = _score(protocol, loaded, source, partial, split, config, device)
-                save_result(result, loaded, config)
                 results.append(result)
     return results
 
@@ -74,7 +73,7 @@ def _score(
     own_classifier = protocol == "accuracy" or (protocol == "subsets" and encoder.classes)
     require(not (own_classifier and config.folds), "folds needs a classifier to fit anew. Use it with knn or linear.")
     scores = PROTOCOLS[protocol](Features(encoder, weights.fingerprint if config.cache else None), split, config)
-    return {
+    result = {
         "protocol": protocol,
         **about_weights(weights),
         "source": source.name,
@@ -84,3 +83,5 @@ def _score(
         "stats": scaling,
         **scores,
     }
+    save_result(result, weights, config)
+    return result

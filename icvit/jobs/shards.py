@@ -1,23 +1,31 @@
 """`icvit shards`: images in, a shard folder out."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 
 from filelock import FileLock, Timeout
 
 from icvit.console import say
-from icvit.data.packing.listings import list_source
+from icvit.data.packing.benchmarks import FORMATS
+from icvit.data.packing.entries import Entry
+from icvit.data.packing.listings import grouped, list_source
 from icvit.data.packing.options import SPLITS, Options, parse_channels, parse_reduce, parse_split
 from icvit.data.packing.pack import pack
 from icvit.data.shards import MANIFEST, Source
-from icvit.errors import UserError, require
+from icvit.errors import UserError, require, suggest
+
+ALWAYS = ("source", "out", "format", "seed", "overwrite", "workers")  # the options that every format takes
+
+Listings = Iterable[tuple[str, list[Entry]]]
 
 
 def shards(
     source: str | Path,
     out: str | Path,
     *,
+    format: str | None = None,
     channels: str | Sequence[str] | None = None,
     axes: str | None = None,
     reduce: str | None = None,
@@ -35,8 +43,12 @@ def shards(
     overwrite: bool = False,
     skip_bad: bool = False,
     workers: int | None = None,
-) -> Source:
-    """Pack an image, a folder or a table into the shard folder `out`. The options are those of `icvit shards`."""
+) -> Source | list[Source]:
+    """Pack an image, a folder or a table into the shard folder `out`. The options are those of `icvit shards`.
+
+    The formats chammi and chammi75 give a list of sources, each in a folder of its own within `out`.
+    """
+    given = [option for option, value in locals().items() if value is not None and value is not False]
     source, out = Path(source).expanduser(), Path(out).expanduser()
     require(not (append and overwrite), "--append keeps a set and --overwrite replaces it. Give one of them.")
     require(not out.is_file(), f"--out {out} is a file. Name a folder.")
@@ -51,15 +63,38 @@ def shards(
         split=parse_split(split),
         seed=seed,
     )
-    entries = list_source(source, pattern, group, centres=crop is not None, remap=remap)
-    name = name or (Source(str(out)).name if append and (out / MANIFEST).exists() else out.resolve().name)
-    with _alone_in(out):
-        packed = pack(
-            entries, out, name, options, append=append, overwrite=overwrite, skip_bad=skip_bad, workers=workers
-        )
-    counts = ", ".join(f"{packed.count(split):,} {split}" for split in SPLITS if packed.count(split))
-    say(f"{out} holds {counts} samples with the channels {', '.join(packed.channel_names)}.")
-    return packed
+    if format is None:
+        listings: Listings = [("", list_source(source, pattern, group, centres=crop is not None, remap=remap))]
+    else:
+        listings = ((part, grouped(entries, group)) for part, entries in _list_format(format, source, given))
+    sources = []
+    for part, entries in listings:
+        require(not (part and (out / MANIFEST).exists()), f"{out} holds another set. Choose another --out.")
+        folder, own = out / part, _with_default_split(options, format, entries)
+        kept_name = Source(str(folder)).name if append and (folder / MANIFEST).exists() else folder.resolve().name
+        with _alone_in(folder):
+            modes = {"append": append, "overwrite": overwrite, "skip_bad": skip_bad}
+            packed = pack(entries, folder, name or kept_name, own, **modes, workers=workers)
+        counts = ", ".join(f"{packed.count(split):,} {split}" for split in SPLITS if packed.count(split))
+        say(f"{folder} holds {counts} samples with the channels {', '.join(packed.channel_names)}.")
+        sources.append(packed)
+    return sources if part else packed
+
+
+def _list_format(format: str, source: Path, given: list[str]) -> Listings:
+    require(format in FORMATS, f"--format {format} is not known. {suggest(format, FORMATS)}")
+    require(source.exists(), f"{source} does not exist. Name the folder of the download.")
+    refused = [f"--{option.replace('_', '-')}" for option in given if option not in (*ALWAYS, *FORMATS[format].options)]
+    require(not refused, f"--format {format} sets its own rows and layout, and takes no {', '.join(refused)}.")
+    return FORMATS[format].listing(source)
+
+
+def _with_default_split(options: Options, format: str | None, entries: list[Entry]) -> Options:
+    shares = FORMATS[format].default_split if format else None
+    if not shares or options.split or entries[0].split:
+        return options
+    say(f"The download names no splits, so whole groups are dealt as by --split {shares}.")
+    return replace(options, split=parse_split(shares))
 
 
 @contextmanager

@@ -4,6 +4,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from icvit.console import say
+from icvit.data.packing.benchmarks import recognise
 from icvit.data.packing.entries import Entry
 from icvit.data.packing.folders import list_folder, list_image
 from icvit.data.packing.manifests import TABLE_SUFFIXES, list_table
@@ -19,6 +20,8 @@ def list_source(
     if not pattern and (source / "manifest.csv").is_file():  # without its splits, test images would go to train
         source = source / "manifest.csv"
         say(f"Following {source}.")
+    if source.is_dir() and (benchmark := recognise(source)):  # as a plain folder, its test images would too
+        raise UserError(f"{source} is a download of {benchmark}. Pack it with `icvit shards --format {benchmark}`.")
     is_table = source.is_file() and source.suffix.lower() in TABLE_SUFFIXES
     is_folder = source.is_dir() and not is_zarr(source)
     require(is_table or not (centres or remap), f"--crop and --remap need a table, and {source} is none. Name a CSV.")
@@ -29,7 +32,11 @@ def list_source(
         entries = list_folder(source, pattern)
     else:
         entries = list_image(source)
-    return [replace(entry, group=_group_of(entry, group)) for entry in entries] if group else entries
+    return grouped(entries, group)
+
+
+def grouped(entries: list[Entry], columns: str | None) -> list[Entry]:
+    return [replace(entry, group=_group_of(entry, columns)) for entry in entries] if columns else entries
 
 
 def _group_of(entry: Entry, columns: str) -> str:

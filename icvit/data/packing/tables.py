@@ -16,7 +16,7 @@ HEADER_WITHIN_LINES = 50  # titles and notes may stand above it
 
 def read_table(path: Path, is_key: Callable[[str], object], key: str) -> Iterator[tuple[int, dict[str, str]]]:
     """Each row's line number and cells. The header is the first line with a name that `is_key`, such as `key`."""
-    text = _read_text(path)
+    text = read_text(path)
     skipped, delimiter = _find_header(path, text, is_key, key)
     lines = itertools.islice(io.StringIO(text), skipped, None)
     rows = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
@@ -39,7 +39,7 @@ def read_table(path: Path, is_key: Callable[[str], object], key: str) -> Iterato
         raise UserError(f"{path}, line {skipped + rows.line_num}: {error}. Check the quotes up to there.") from error
 
 
-def _read_text(path: Path) -> str:
+def read_text(path: Path) -> str:
     require(
         path.stat().st_size <= limits.TABLE_BYTES,
         f"{path} is above the limit of {limits.TABLE_BYTES >> 20} MiB for a table. Pack it in parts, with --append.",

@@ -1,0 +1,96 @@
+"""Results of `icvit eval` as tables."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from rich import box
+from rich.table import Column, Table
+
+Result = dict[str, Any]
+CLASSIFIERS = {"knn": "1-NN, {metric}", "sgd": "the official SGD classifier", "linear": "icvit's linear probe"}
+
+
+def tables(protocol: str, results: Sequence[Result]) -> Iterator[Table]:
+    if protocol == "chammi":
+        yield _chammi(results)
+        return
+    results = [part for whole in results for part in (whole, whole.get("partial")) if part]
+    yield _overview(results)
+    for source in dict.fromkeys(result["source"] for result in results):
+        compared = [result for result in results if result["source"] == source]
+        if "by_k" in compared[0]:
+            yield _compare(f"{source}: accuracy by k", "k", compared, _by_k)
+        if "few_shot" in compared[0]:
+            yield _compare(f"{source}: accuracy with fewer labels", "train rows", compared, _few_shot)
+        if "by_size" in compared[0]:
+            sampled = ", on a sample of them" if compared[0]["sampled"] else ""
+            yield _compare(
+                f"{source}: {_measure(compared)} of subsets{sampled}", "channels (subsets)", compared, _by_size
+            )
+            yield _compare(f"{source}: points lost without a channel", "channel", compared, _drop_loss)
+
+
+def _table(title: str, names: Sequence[str], numbers: Sequence[str], caption: str | None = None) -> Table:
+    columns = [Column(name, overflow="fold") for name in names]
+    columns += [Column(name, justify="right", overflow="fold") for name in numbers]
+    width = min(max(len(title), len(caption or "")), 70)
+    return Table(*columns, title=title, caption=caption, box=box.SIMPLE_HEAD, pad_edge=False, min_width=width)
+
+
+def _overview(results: Sequence[Result]) -> Table:
+    first, precision = results[0], ["mAP"] if any("mean_average_precision" in result for result in results) else []
+    title = f"{first['protocol']}{f', k = {k}' if (k := first.get('k')) else ''}, on {first['split']}"
+    chosen_here = first["protocol"] == "linear" and first["split"] == "val"
+    caption = "The probe was chosen on these rows, so the scores are optimistic." if chosen_here else None
+    numbers = ["C", "images", "accuracy", "95% interval", "macro F1", *precision]
+    table = _table(title, ["weights", "source"], numbers, caption)
+    for result in results:
+        table.add_row(
+            *(result["weights"], result["source"], str(len(result["channels"])), f"{result['samples']:,}"),
+            f"{result['accuracy']:.1%}",
+            "-".join(f"{100 * end:.1f}" for end in result["interval"]),
+            *(f"{result[key]:.1%}" for key in ("macro_f1", "mean_average_precision") if key in result),
+        )
+    return table
+
+
+def _chammi(results: Sequence[Result]) -> Table:
+    def cells(result: Result) -> dict[str, str]:
+        summaries = {"Avg of WTC and HPA, without CP": result["avg_wtc_hpa"], "CPS, of all three": result["cps"]}
+        return {name: f"{100 * value:.2f}" for name, value in (result["tasks"] | summaries).items()}
+
+    classifier = CLASSIFIERS[results[0]["classifier"]].format(**results[0])
+    return _compare(f"CHAMMI: macro-F1 in percent, by {classifier}", "task", results, cells)
+
+
+def _compare(title: str, heading: str, results: Sequence[Result], cells: Callable[[Result], dict[str, str]]) -> Table:
+    """A column for each result."""
+    names, columns = [result.get("weights") or result["features"] for result in results], list(map(cells, results))
+    if len(set(names)) < len(names):
+        names = [f"{name}, C = {len(result.get('channels', ()))}" for name, result in zip(names, results, strict=True)]
+    table = _table(title, [heading], names)
+    for row in columns[0]:
+        table.add_row(row, *(column.get(row, "") for column in columns))
+    return table
+
+
+def _measure(results: Sequence[Result]) -> str:
+    return " or ".join(sorted({result["measure"].replace("_", " ") for result in results}))
+
+
+def _by_k(result: Result) -> dict[str, str]:
+    return {str(row["k"]): f"{row['accuracy']:.1%}" for row in result["by_k"]}
+
+
+def _few_shot(result: Result) -> dict[str, str]:
+    rows = result["few_shot"]
+    return {f"{100 * row['fraction']:g}% ({row['train_samples']:,})": f"{row['accuracy']:.1%}" for row in rows}
+
+
+def _by_size(result: Result) -> dict[str, str]:
+    rows = reversed(result["by_size"])
+    return {f"{row['size']} ({row['count']})": f"{row['mean']:.1%} ± {100 * row['std']:.1f}" for row in rows}
+
+
+def _drop_loss(result: Result) -> dict[str, str]:
+    return {name: f"{100 * loss:z.1f}" for name, loss in result["drop_loss"].items()}

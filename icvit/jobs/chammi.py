@@ -1,0 +1,148 @@
+"""`icvit eval chammi`: CHAMMI's scores, of weights or of anyone's features."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from icvit import config as configs
+from icvit import distributed, hardware
+from icvit.console import say
+from icvit.data.packing.benchmarks import recognise
+from icvit.data.packing.benchmarks.chammi import PARTS
+from icvit.data.packing.entries import digest
+from icvit.data.packing.options import SPLITS
+from icvit.data.shards import Source
+from icvit.errors import require
+from icvit.evaluation import chammi_files
+from icvit.evaluation.chammi import Tasks, summarize
+from icvit.evaluation.config import EvalConfig
+from icvit.evaluation.encoder import Encoder
+from icvit.evaluation.features import Features
+from icvit.jobs.encoders import open_encoder
+from icvit.jobs.scores import about_weights, save_result, scores_folder
+from icvit.jobs.sources import open_sources
+from icvit.weights.store import Weights, load_weights
+
+Scores = dict[str, dict[str, Any]]  # by `source/task`
+
+
+def evaluate_chammi(
+    *settings: str,
+    data: Sequence[str | Path],
+    weights: Sequence[str | Path] = (),
+    features: str | Path | None = None,
+    out: str | Path | None = None,
+    channels: Sequence[str] | None = None,
+) -> list[dict[str, Any]]:
+    """One result for each of `weights`, or one for the folder of `features`. The official files go to `out`."""
+    require(bool(weights) != bool(features), "eval chammi scores either --weights or --features. Give one of them.")
+    require(weights or not channels, "--channels needs --weights: a feature file does not say which channels it has.")
+    config = configs.load(EvalConfig, ["chammi", *settings])
+    require(not (config.folds or config.group or config.fractions), "CHAMMI's tasks take no folds, group or fractions.")
+    folder, device = Path(out).expanduser() if out else None, hardware.pick_device()
+    with distributed.process_group(device):
+        if features:
+            return [_score_features(Path(features).expanduser(), data, config, folder)]
+        sources = _open_shards(data)
+        tasks = _checked([Tasks.of(source.name, source.table()) for source in sources])
+        results = []
+        for number, loaded in enumerate([load_weights(address) for address in weights], 1):
+            own = folder / str(number) if folder and len(weights) > 1 else folder
+            encoders = [open_encoder(loaded, source, channels, config, device, True)[0] for source in sources]
+            results.append(_score_weights(loaded, encoders, tasks, config, own))
+        return results
+
+
+def _score_features(folder: Path, data: Sequence[str | Path], config: EvalConfig, out: Path | None) -> dict[str, Any]:
+    root = Path(data[0]).expanduser()
+    if len(data) == 1 and recognise(root) == "chammi":
+        tasks = _checked([Tasks.of(name, chammi_files.read_metadata(root, name)) for name in PARTS])
+    else:
+        tasks = _checked([Tasks.of(source.name, source.table()) for source in _open_shards(data)])
+    files = [chammi_files.find_features(folder, part.name, len(part.rows)) for part in tasks]
+    scores: Scores = {}
+    for part, file in zip(tasks, files, strict=True):
+        scores |= part.score(chammi_files.read_features(file), config)
+    return {"features": str(folder)} | _conclude(scores, tasks, config, out)
+
+
+def _score_weights(
+    weights: Weights, encoders: Sequence[Encoder], tasks: Sequence[Tasks], config: EvalConfig, out: Path | None
+) -> dict[str, Any]:
+    out = _claim_folder(weights, encoders, config, out) if distributed.rank() == 0 else None
+    scores: Scores = {}
+    for encoder, part in zip(encoders, tasks, strict=True):
+        features = _in_table_order(Features(encoder, weights.fingerprint if config.cache else None), part)
+        if out:
+            chammi_files.write_features(out, part.name, features)
+        scores |= part.score(features, config)
+    result = about_weights(weights) | _conclude(scores, tasks, config, out)
+    shared = {key: value for key, value in result.items() if key != "details"}
+    for encoder, part in zip(encoders, tasks, strict=True):
+        about = {"source": part.name, "data_fingerprint": encoder.source.fingerprint, "channels": encoder.channels}
+        for task in part.scored:
+            save_result(shared | about | {"split": task} | scores[f"{part.name}/{task}"], weights, config)
+    return result
+
+
+def _open_shards(data: Sequence[str | Path]) -> list[Source]:
+    """Allen, HPA and CP."""
+    found = {source.name: source for source in open_sources([str(address) for address in data])}
+    missing = [name for name in PARTS if name not in found]
+    require(
+        not missing,
+        f"{', '.join(map(str, data))} has no source {', '.join(missing)}. Give the folder that "
+        "`icvit shards --format chammi` wrote.",
+    )
+    return [found[name] for name in PARTS]
+
+
+def _checked(tasks: list[Tasks]) -> list[Tasks]:
+    for part in tasks:
+        if len(part.rows) != (published := PARTS[part.name].rows):
+            say(f"{part.name} has {len(part.rows):,} rows and CHAMMI has {published:,}, so scores are not comparable.")
+    return tasks
+
+
+def _in_table_order(features: Features, tasks: Tasks) -> Tensor:
+    """Channel after channel, as the official files have them."""
+    source, parts, splits = features.encoder.source, features.parts(features.asked), tasks.rows["split"].to_numpy()
+    by_split = features.read(
+        [split for split in SPLITS if source.count(split)],
+        lambda every: features.encoder.join_channels(every[:, parts].transpose(1, 2).flatten(2)),
+    )
+    places = np.concatenate([np.flatnonzero(splits == split) for split in SPLITS])
+    return by_split[torch.from_numpy(places.argsort())]
+
+
+def _claim_folder(weights: Weights, encoders: Sequence[Encoder], config: EvalConfig, out: Path | None) -> Path | None:
+    """Where the official files go: `out`, or else beside the weights if they can."""
+    record = {
+        "weights_fingerprint": weights.fingerprint,
+        "data": [[encoder.source.fingerprint, encoder.channels, encoder.precision] for encoder in encoders],
+        "settings": {"input": asdict(config.input), "features": asdict(config.features), "stats": config.stats},
+    }
+    if out:
+        chammi_files.claim(out, record)
+    elif beside := scores_folder(weights):
+        with suppress(OSError):  # a read-only run
+            chammi_files.claim(folder := beside / f"chammi-{digest(record)[:8]}", record)
+            return folder
+    return out
+
+
+def _conclude(scores: Scores, tasks: Sequence[Tasks], config: EvalConfig, out: Path | None) -> dict[str, Any]:
+    classifier = config.chammi.classifier
+    metric = config.chammi.metric if classifier == "knn" else None
+    if out and distributed.rank() == 0:
+        say(f"Wrote {chammi_files.write_results(out, scores, classifier, metric)}")
+    f1 = {task: score["macro_f1"] for task, score in scores.items()}
+    complete = all(len(part.rows) == PARTS[part.name].rows for part in tasks)
+    about = {"protocol": "chammi", "classifier": classifier, "metric": metric, "complete": complete}
+    return about | {"tasks": f1, **summarize(f1), "details": scores}
