@@ -115,12 +115,12 @@ class SupervisedBatches:
     def __call__(self, step: int) -> list[list[SourceBatch]]:
         size = self.layout.batch_size
         totals = Counter(sample.source for sample in self.samples.order.between(step * size, (step + 1) * size))
-        plans = {source: self._plan(step, source) for source in totals}
+        plans = {source: self.plan(step, source) for source in totals}
         micro_batches = self.layout.processes * self.layout.accumulate
         weights = {source: micro_batches / (total if self.sum_sources else size) for source, total in totals.items()}
         return [self._micro_batch(groups, plans, weights) for groups in self.layout.groups(step)]
 
-    def _plan(self, step: int, source: int) -> Plan:
+    def plan(self, step: int, source: int) -> Plan:
         rng = generator(self.samples.seed, Stream.STEP, step, source)
         available = len(self.samples.sources[source].channel_names)
         count = available if self.sampling.kind == "none" else int(rng.integers(1, available + 1))
