@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from icvit.api.model import load as load
     from icvit.api.transformer import Embedder as Embedder
     from icvit.errors import UserError as UserError
+    from icvit.jobs.chammi import evaluate_chammi as evaluate_chammi
     from icvit.jobs.demo import demo as demo
     from icvit.jobs.embed import embed as embed
     from icvit.jobs.evaluate import evaluate as evaluate
@@ -31,6 +32,7 @@ _HOMES = {
     "ShardDataset": "api.dataset",
     "Embedder": "api.transformer",
     "UserError": "errors",
+    "evaluate_chammi": "jobs.chammi",
     **{job: f"jobs.{job}" for job in _JOBS},
 }
 

@@ -95,7 +95,7 @@ def scatter_chart(title: str, note: str, points: np.ndarray, labels: Sequence[st
     chart = Chart(title, note, legend=[*colours.items(), *rest])
     with _drawing(chart, 3.0) as axes:
         plain = "#c4c8cf" if colours else COLOURS[0]
-        axes.scatter(*points.T, c=[colours.get(label or "", plain) for label in labels], s=12, linewidths=0)
+        axes.scatter(points[:, 0], points[:, 1], 12, [colours.get(label or "", plain) for label in labels], lw=0)
         axes.set_axis_off()
     return chart
 

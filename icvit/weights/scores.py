@@ -13,4 +13,4 @@ def saved_scores(weights: Weights, *other_folders: Path) -> list[dict[str, Any]]
     files = {file.name: file for folder in folders for file in folder.glob("scores/*.json")}
     scores = (read_json(files[name]) for name in sorted(files))
     own = [score for score in scores if score.get("weights_fingerprint") == weights.fingerprint and "accuracy" in score]
-    return [whole | part for whole in own for part in ({}, whole.get("partial")) if part is not None]
+    return own + [score | score["partial"] for score in own if "partial" in score]
