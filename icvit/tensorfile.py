@@ -29,12 +29,15 @@ def write(path: Path, tensors: Mapping[str, Tensor], header: Mapping[str, Any]) 
     on_host = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
     checksums = {name: _checksum(tensor) for name, tensor in on_host.items()}
     with atomic(path) as partial:
+        partial.touch()
+        permissions = partial.stat().st_mode  # by the user's umask; safetensors would let only the owner read
         try:
             save_file(on_host, partial, {"format": "pt", "icvit": json.dumps(stamped), "crc32": json.dumps(checksums)})
         except SafetensorError as error:
             raise UserError(
                 f"Could not write {path} ({error}). Free some space, then run the command again."
             ) from error
+        partial.chmod(permissions)
 
 
 def read_header(path: Path) -> dict[str, Any]:

@@ -15,8 +15,9 @@ from icvit.errors import UserError
 
 FOLDER_VARIABLE, SIZE_VARIABLE = "ICVIT_STAGE", "ICVIT_STAGE_GB"
 DEFAULT_GB = 100
+CHUNK_BYTES = 2**24
 
-_turned_away: set[str] = set()
+_turned_away: set[str] = set()  # copies for which this process has found no room
 
 
 def nearest(address: str, name: str, size: int) -> str:
@@ -42,7 +43,9 @@ def _stage(address: str, copy: Path, size: int) -> bool:
                 return False
             with partial.open("wb") as file:
                 file.truncate(size)  # so that the others count it from now on
-        storage.copy(address, partial)
+        with partial.open("rb+") as file:
+            for offset in range(0, size, CHUNK_BYTES):
+                file.write(storage.read_range(address, offset, CHUNK_BYTES))
         with FileLock(copy.with_name(".room")):
             partial.replace(copy)
     except OSError:  # the disk is smaller than the cap

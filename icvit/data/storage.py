@@ -1,7 +1,6 @@
 """Bytes from where shards are stored: a path, or any fsspec address. Nothing else opens a shard."""
 
 import re
-import shutil
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -40,20 +39,10 @@ def size(address: str) -> int:
     return Path(address).stat().st_size
 
 
-def copy(address: str, target: Path) -> None:
-    """Write over the start of `target`, which keeps its length meanwhile."""
-    with target.open("rb+") as file:
-        if is_remote(address):
-            _remote(address, lambda files, path: (file.seek(0), file.write(files.cat_file(path))))
-        else:
-            with Path(address).open("rb") as origin:
-                shutil.copyfileobj(origin, file)
-
-
 def exists(address: str) -> bool:
-    """Unlike fsspec's own answer, no is not also given for a server that is down or refuses."""
+    """Of a small file. fsspec's own test would also say no for a server that is down or refuses."""
     try:
-        read_range(address, 0, 2**30)
+        read_all(address)
     except FileNotFoundError:
         return False
     return True

@@ -3,6 +3,8 @@
 import os
 import re
 import shlex
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import submitit
@@ -40,6 +42,15 @@ class Slurm(submitit.SlurmExecutor):
         """The batch script, as it would be submitted."""
         self.parameters["map_count"] = jobs if jobs > 1 else None
         return self._make_submission_file_text(self._submitit_command_str, "")
+
+
+@contextmanager
+def outside_any_job() -> Iterator[None]:
+    """Launching from an interactive job must not hand that job's sizes on. Where the cluster is, must stay known."""
+    kept = {name: value for name, value in os.environ.items() if name.startswith(("SLURM_CONF", "SBATCH_"))}
+    with submitit.helpers.clean_env():
+        os.environ.update(kept)
+        yield
 
 
 def local_executor(site: Site, logs: Path) -> submitit.LocalExecutor:

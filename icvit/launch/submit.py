@@ -7,7 +7,6 @@ from collections.abc import Sequence
 from contextlib import ExitStack, closing
 from pathlib import Path
 
-import submitit
 import yaml
 from submitit.core.utils import FailedJobError
 
@@ -15,7 +14,7 @@ from icvit.console import say
 from icvit.errors import UserError, require
 from icvit.files import write_text
 from icvit.launch.checks import TRAINING, Checked, check, require_writable
-from icvit.launch.executors import Slurm, local_executor
+from icvit.launch.executors import Slurm, local_executor, outside_any_job
 from icvit.launch.site import Site
 from icvit.launch.sweep import Command, expand
 from icvit.launch.task import Runner, Task
@@ -67,7 +66,7 @@ def _queue(slurm: Slurm, site: Site, jobs: Sequence[Checked], run: Runner, logs:
     with ExitStack() as locks:  # held until the runs are marked as queued, so that a quick start cannot come first
         tasks = [_freeze(job, site, run, logs, locks) for job in jobs]
         try:
-            with submitit.helpers.clean_env():  # of the job that this may be called from
+            with outside_any_job():
                 queued = slurm.submit_array(tasks)
         except FailedJobError as error:
             for job in jobs:

@@ -11,6 +11,7 @@ from typing import Any
 from icvit.errors import require
 
 INPUTS = ("weights", "data")  # options that can be swept, as settings can
+MAX_NAME = 48  # characters of a value that go into the name of its output
 MAX_JOBS = 1000  # Slurm's default limit on an array
 
 
@@ -57,7 +58,8 @@ def _at(command: Command, point: Sequence[tuple[str, str]]) -> Command:
         else:
             words = value.split("+") if key == "preset" else [f"{key}={value}"]
             command = command.changed(settings=(*command.arguments["settings"], *words))
-    label = "_".join(re.sub(r"[^\w.+-]+", "-", f"{key}-{value}").strip("-") for key, value in point)
+    names = [f"{key}-{value.strip('[]{}/')[-MAX_NAME:]}" for key, value in point]
+    label = re.sub(r"[^\w.+-]+", "-", "_".join(names))
     if command.arguments.get("out"):
         out = Path(command.arguments["out"])
         command = command.changed(

@@ -1,6 +1,7 @@
 """Spreading a task over processes, by replicas (DDP) or by shards (FSDP2), and trading time for memory."""
 
 import contextvars
+import inspect
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -38,12 +39,11 @@ def _recomputed(forward: Callable[..., Tensor]) -> Callable[..., Tensor]:
 
 def replicate(task: Task) -> nn.Module:
     """Gradients are averaged bucket by bucket, while the backward pass goes on."""
-    return nn.parallel.DistributedDataParallel(
-        task,
-        broadcast_buffers=False,
-        gradient_as_bucket_view=True,
-        find_unused_parameters=task.leaves_parameters_unused,
-    )
+    wrapper = nn.parallel.DistributedDataParallel
+    # Buffers change alike everywhere, so they need no exchange. Newer versions of torch have renamed the switch.
+    renamed = "forward_sync_buffers" in inspect.signature(wrapper).parameters
+    switch: dict[str, Any] = {"forward_sync_buffers" if renamed else "broadcast_buffers": False}
+    return wrapper(task, gradient_as_bucket_view=True, find_unused_parameters=task.leaves_parameters_unused, **switch)
 
 
 def shard(task: Task, device: torch.device) -> None:
@@ -74,7 +74,8 @@ def gathered(task: Task) -> Iterator[None]:
 
 def whole(tensor: Tensor) -> Tensor:
     """All of a tensor that may be sharded. Every process must ask."""
-    return tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor
+    gather = getattr(tensor, "full_tensor", None)  # importing DTensor to ask would slow every start
+    return gather() if gather else tensor
 
 
 def placed_like(model: Tensor, tensor: Tensor) -> Tensor:

@@ -1,0 +1,115 @@
+"""`icvit launch` without Slurm: site files, dry runs, sweeps and the local executor."""
+
+import signal
+
+import pytest
+from cluster_support import FINETUNE, PRETRAIN, data_options, wait_for_step
+from support import ROOT, assert_same_tensors, final_tensors
+
+from icvit.cli import program
+from icvit.errors import UserError
+from icvit.jobs.inspect_run import inspect_run
+from icvit.launch.site import Site
+from icvit.launch.sweep import Command, expand
+
+
+@pytest.fixture
+def dry_run(tmp_path, capsys, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+    def dry_run(site, *words):
+        (tmp_path / "site.yaml").write_text(site)
+        program.main(["launch", "site.yaml", "--dry-run", *map(str, words)], "icvit", standalone_mode=False)
+        assert [path.name for path in tmp_path.iterdir()] == ["site.yaml"]
+        return capsys.readouterr().out
+
+    return dry_run
+
+
+@pytest.mark.parametrize("site", sorted((ROOT / "launch").glob("*.yaml")), ids=lambda path: path.name)
+def test_the_shipped_site_files_dry_run(dry_run, data, site):
+    assert "# Job 0: icvit pretrain" in dry_run(
+        f"presets: [{site}]", "pretrain", "--data", data[0], "--out", "run", "batch_size=1024"
+    )
+
+
+def test_the_script_asks_for_what_the_site_says_and_no_more(dry_run, data):
+    site = """
+        account: 007
+        nodes: 2
+        gpus_per_node: 2
+        time: 12:30:00
+        setup: |
+          module load cuda,nccl
+          export SCRATCH=${TMPDIR}/x
+        sbatch: {exclusive: true, mail_user: me@example.org, comment: "$(id); two words"}
+    """
+    lines = dry_run(site, "finetune", *FINETUNE, "group_size=2", "--data", data[0], "--out", "my run").splitlines()
+    options = {line.removeprefix("#SBATCH --") for line in lines if line.startswith("#SBATCH")}
+    assert {option for option in options if not option.startswith(("output=", "error="))} == {
+        *("account=007", "nodes=2", "gpus-per-node=2", "ntasks-per-node=2", "cpus-per-task=8", "time=750"),
+        *("exclusive", "mail-user=me@example.org", "comment='$(id); two words'"),
+        *("job-name=icvit-finetune", "requeue", "signal=USR2@180", "open-mode=append"),
+    }
+    assert "module load cuda,nccl" in lines and "export SCRATCH=${TMPDIR}/x" in lines
+
+
+@pytest.mark.parametrize(("text", "minutes"), [("90", 90), ("1:00:01", 61), ("2-12", 3600), ("1-00:30", 1470)])
+def test_times_are_read_as_slurm_reads_them(text, minutes):
+    assert Site(time=text).minutes == minutes
+
+
+@pytest.mark.parametrize(
+    ("site", "words", "message"),
+    [
+        ("partiton: gpu", [], "Did you mean partition"),
+        ("time: 12:00", [], "time=12:00 is not clear"),
+        ("time: 2", [], "leaves nothing after warning_seconds"),
+        ("mem: 64", [], "such as 256G"),
+        ('account: "a\\ntouch ran"', [], "one line of text"),
+        ("sbatch: {signal: USR1}", [], "sets --signal itself"),
+        ("{executor: local, nodes: 2}", [], "has one node"),
+        ("nodes: 3", [], "Process counts that fit: 1, 2"),
+        ("", ["step=3"], "Did you mean steps"),
+        ("", ["data.weights.cell=1"], "Did you mean cells"),
+        ("", ["--data", "nowhere"], "nowhere"),
+        ("", ["--weights", "nowhere"], "nowhere"),
+        ("", ["--out", "site.yaml/run"], "is a file"),
+        ("", ["--out", "100%"], "as a pattern"),
+        ("", ["--sweep", "seed=1,x"], "seed=x is not valid"),
+        ("", ["--sweep", "seed=1,1"], "repeated value"),
+        ("", ["--sweep", "seed"], "key=a,b,c"),
+    ],
+)
+def test_mistakes_are_found_before_submitting(dry_run, data, site, words, message):
+    with pytest.raises(UserError, match=message):
+        dry_run(site, "pretrain", *PRETRAIN, "--data", data[0], "--out", "run", *words)
+
+
+def test_a_sweep_makes_an_array_with_an_output_for_each_job(dry_run, data):
+    sweeps = ["--sweep", "preset=channelvit,dichavit+dcvit", "--sweep", "seed=0,1,2"]
+    script = dry_run("", *sweeps, "finetune", *FINETUNE, "--data", data[0], "--out", "table")
+    assert "#SBATCH --array=0-5%6" in script
+    assert script.endswith(f" dichavit dcvit seed=2 --data {data[0]} --out table/preset-dichavit+dcvit_seed-2\n")
+    command = Command("embed", {"settings": (), "weights": "", "out": "out/cells.parquet"})
+    assert [each.arguments for each in expand(command, ["weights=../runs/a", "key=[1,2],3"])] == [
+        {
+            "settings": (f"key={value}",),
+            "weights": "../runs/a",
+            "out": f"out/cells_weights-..-runs-a_key-{name}.parquet",
+        }
+        for value, name in (("[1,2]", "1-2"), ("3", "3"))
+    ]
+
+
+def test_the_local_executor_requeues_on_the_time_warning_and_stages(start, data, unbroken, tmp_path):
+    site, run = tmp_path / "site.yaml", tmp_path / "run"
+    site.write_text(f"executor: local\nsetup: 'export DISK={tmp_path}  # a comment'\nstage:\n  folder: $DISK/stage")
+    launcher = start("launch", site, "pretrain", *PRETRAIN, *data_options(data), "--out", run)
+    wait_for_step(run, 3, launcher)
+    (task,) = (child for child in launcher.children(recursive=True) if "submitit.core._submit" in child.cmdline())
+    task.send_signal(signal.SIGUSR2)
+    messages = launcher.communicate(timeout=300)[1]
+    assert launcher.returncode == 0, messages
+    assert inspect_run(run)["restarts"] == 1 and list((tmp_path / "stage").glob("*.staged"))
+    assert_same_tensors(final_tensors(run), final_tensors(unbroken))
