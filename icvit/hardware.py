@@ -12,6 +12,7 @@ from typing import Literal, ParamSpec, TypeVar
 
 import torch
 from torch import Tensor
+from torch.utils._triton import has_triton
 
 from icvit.errors import require
 
@@ -91,7 +92,7 @@ def should_compile(setting: Literal["auto", "true", "false"], device: torch.devi
     compiler = os.environ.get("CC", "gcc") if device.type == "cuda" else os.environ.get("CXX", "g++")
     available = shutil.which(compiler) is not None
     if device.type == "cuda":
-        available = available and torch.utils._triton.has_triton()
+        available = available and has_triton()
     require(available or setting != "true", f"compile=true needs {compiler}, and Triton on a GPU. Use compile=auto.")
     return setting == "true" or (setting == "auto" and available and flop > COMPILE_BREAK_EVEN[device.type])
 

@@ -142,10 +142,7 @@ def test_a_whole_fast_step_matches_a_plain_float64_one(sources, settings):
 
 def gradient_after_a_step(sources, *settings, **options):
     _, stepper, batches = build(sources, *settings, **options)
-    for _ in range(20):  # fp16 skips steps until its loss scale fits
-        logged = stepper(batches(STEP), STEP)
-        if not logged["skipped"]:
-            break
+    logged = stepper(batches(STEP), STEP)
     state = stepper.optimizer.state()
     return logged["loss"], torch.cat([state[name].flatten() for name in sorted(state) if name.startswith("exp_avg.")])
 
@@ -155,14 +152,6 @@ def test_accumulation_changes_nothing(sources, targets):
     settings = ["precision=fp64", "group_size=2", f"loss.targets={targets}"]
     expected = gradient_after_a_step(sources, *settings)
     torch.testing.assert_close(gradient_after_a_step(sources, *settings, "accumulate=4"), expected, rtol=0, atol=1e-12)
-
-
-@pytest.mark.parametrize(("precision", "least_cosine"), [("bf16", 0.98), ("fp16", 0.999)])
-def test_half_precision_follows_float32(sources, precision, least_cosine):
-    loss, gradient = gradient_after_a_step(sources, "ibot", f"precision={precision}")
-    exact_loss, exact_gradient = gradient_after_a_step(sources, "ibot")
-    assert loss.item() == pytest.approx(exact_loss.item(), rel=0.02)
-    assert torch.cosine_similarity(gradient, exact_gradient, dim=0) > least_cosine
 
 
 def test_the_compiled_step_matches_the_eager_one_and_never_recompiles(sources):

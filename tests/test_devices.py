@@ -1,0 +1,91 @@
+"""Steps on each device that is present, against float64 on the CPU. bench/gpu.sh runs these first."""
+
+import pytest
+import torch
+from support import BASICS, MICRO, MODEL
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from icvit import config as configs
+from icvit.data.loader import stream
+from icvit.data.order import source_shares
+from icvit.jobs.finetune import Finetuning
+from icvit.jobs.pretrain import pretraining_batches
+from icvit.models.vit import ViT
+from icvit.tasks.distillation import Distillation
+from icvit.tasks.distillation_config import PretrainConfig
+from icvit.tasks.supervised_config import FinetuneConfig
+from icvit.training.stepper import Stepper
+
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
+DEVICES = ["cpu", pytest.param("cuda", marks=needs_gpu)]
+RECIPES = [
+    "pretrain ibot optimizer.kind=muon",
+    "pretrain ibot loss.targets=centering channels.count=2 model.image_size=48",
+    "finetune chamaevit dcvit masking.channel_chance=0 distort={pad:2,rotate:1,warp:1,defocus:1}",
+    "finetune dichavit chammi model.image_size=48",
+]
+
+
+def build(sources, recipe, device, precision, compiled=False):
+    """A stepper, and a step's batches on its device."""
+    job, *words = (word.replace(":", ": ") for word in recipe.split())
+    torch.manual_seed(0)
+    if job == "pretrain":
+        config = configs.load(PretrainConfig, [*MICRO, *words, f"precision={precision}"])
+        config.resolve(0)
+        task = Distillation(config, ViT(config.model))
+        batches = pretraining_batches(config, sources, source_shares(sources, {}))
+    else:
+        config = configs.load(FinetuneConfig, [*MODEL, *BASICS, *words, f"precision={precision}"])
+        config.resolve(1)
+        finetuning = Finetuning(config, sources, None, torch.device("cpu"))
+        task, batches = finetuning.task, finetuning.batches
+    (batch,) = stream(batches, range(1), 0, torch.device(device))
+    return Stepper(task, config, torch.device(device), compiled), batch
+
+
+def loss_and_gradient(*arguments, **options):
+    stepper, batch = build(*arguments, **options)
+    logged = next(logged for logged in (stepper(batch, 1) for _ in range(20)) if not logged["skipped"])  # fp16's scale
+    moments = [value for name, value in sorted(stepper.optimizer.state().items()) if name.startswith("exp_avg.")]
+    return logged["loss"].item(), torch.cat([moment.flatten() for moment in moments]).double().cpu()
+
+
+@pytest.mark.parametrize("recipe", RECIPES)
+@pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 1e-3), ("fp16", 0.03), ("bf16", 0.2)])
+@pytest.mark.parametrize(
+    ("device", "compiled"), [("cpu", False), *(pytest.param("cuda", c, marks=needs_gpu) for c in (False, True))]
+)
+def test_a_step_follows_float64(sources, recipe, device, compiled, precision, tolerance):
+    exact_loss, exact = loss_and_gradient(sources, recipe, "cpu", "fp64")
+    loss, gradient = loss_and_gradient(sources, recipe, device, precision, compiled=compiled)
+    assert loss == pytest.approx(exact_loss, rel=tolerance / 10)
+    assert (gradient - exact).norm() < tolerance * exact.norm()
+
+
+class HostReads(TorchDispatchMode):
+    """Collects the operations that make the host wait for a tensor's values."""
+
+    def __init__(self):
+        super().__init__()
+        self.seen = []
+
+    def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+        reads = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & set(operation.tags)
+        by_position = operation is torch.ops.aten.index.Tensor and all(
+            i is None or i.dtype != torch.bool for i in args[1]
+        )
+        if reads and not by_position:
+            self.seen.append(operation)
+        return operation(*args, **kwargs or {})
+
+
+@pytest.mark.parametrize("recipe", RECIPES)
+@pytest.mark.parametrize("device", DEVICES)
+def test_the_host_reads_no_tensor_during_a_step(sources, recipe, device):
+    stepper, batch = build(sources, recipe, device, "bf16")
+    with HostReads() as reads:
+        loss = stepper(batch, 1)["loss"]
+        assert not reads.seen
+        loss.item()
+    assert reads.seen
