@@ -53,8 +53,8 @@ class Probes:
         """The trained heads and the number of the best. A tie goes to the fewer features and the lower rate."""
         grid = self.fit(np.setdiff1d(partition.train, partition.validation), choices)
         truth = self.labels[partition.validation]
-        scores = [score(predicted, truth)[measure] for predicted in grid.predict(self.features, partition.validation)]
-        return grid, scores.index(max(scores))
+        scores = [score(predicted, truth) for predicted in grid.predict(self.features, partition.validation)]
+        return grid, max(range(len(scores)), key=lambda head: (scores[head][measure], scores[head]["accuracy"]))
 
     def predict_with(self, head: Head, train: np.ndarray, scored: np.ndarray) -> Tensor:
         alone = replace(self, config=replace(self.config, rates=[head.rate]))
