@@ -15,8 +15,17 @@ def own_job() -> str | None:
 
 
 def state(job: str) -> str | None:
+    return _ask(job, "State")
+
+
+def is_preempted(job: str) -> bool:
+    """Whether Slurm has chosen it to make room, and may be granting it a grace time."""
+    return _ask(job, "PreemptTime") not in (None, "N/A")
+
+
+def _ask(job: str, field: str) -> str | None:
     """None where Slurm is absent, does not answer or has forgotten the job."""
-    words = ["squeue", "--noheader", "--states=all", "--format=%T", f"--jobs={job}"]
+    words = ["squeue", "--noheader", "--states=all", f"--Format={field}", f"--jobs={job}"]
     try:
         return subprocess.run(words, capture_output=True, text=True, timeout=20, check=True).stdout.strip() or None
     except (OSError, subprocess.SubprocessError):

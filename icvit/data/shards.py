@@ -175,6 +175,13 @@ class Source:
     def count(self, split: str | None = None) -> int:
         return sum(shard.samples for shard in self.manifest.shards if split in (None, shard.split))
 
+    def seems_labelled(self) -> bool:
+        """Judged by one train shard, which spares reading the whole index."""
+        shard = next((shard for shard in self.manifest.shards if shard.split == "train"), None)
+        return (
+            shard is not None and _read_index(self._index(shard), shard, ["label"])["label"].null_count < shard.samples
+        )
+
     def keeping(self, shards: int) -> Self:
         """The same source, for a reader that needs the index of only so many shards at a time."""
         narrowed = copy.copy(self)

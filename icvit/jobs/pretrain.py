@@ -86,7 +86,7 @@ def _train(request: RunRequest[PretrainConfig], device: torch.device) -> None:
         f"{config.crops.local_size} px."
     )
     announce(config, sources, shares, [source.count("train") for source in sources])
-    watched = request.validated_sources() if config.eval_every else []
+    watched = [source for source in request.validated_sources() if config.eval_every and source.seems_labelled()]
     monitor = _monitor(task.teacher.backbone, description, watched, config, request.run)
     cost = config.flop_per_image(batches.most_channels // config.model.in_channels)
     train(request, task, device, batches, monitor, header(description, "task.teacher.backbone."), cost)

@@ -57,11 +57,12 @@ def _check_scoring(command: Command) -> Checked:
     schema = SCORING[command.name]
     settings = configs.gather(schema, command.arguments["settings"])
     configs.build(schema, settings)
-    out = command.arguments.get("out", "")
+    out, features = command.arguments.get("out") or "", command.arguments.get("features")
+    require(features or command.values("weights"), f"{command.name} needs --weights. Give a run or an export.")
     require(command.name != "embed" or out.endswith(".parquet"), f"--out {out} must end in .parquet.")
     for address in command.values("weights"):
         load_weights(address)
-    if command.values("weights"):  # features that are scored without weights come with a benchmark's own folder
+    if not features:  # those come with a benchmark's own folder, and not with shards
         for source in open_sources(command.values("data")):
             source.channel_indices(command.arguments.get("channels"))
     return Checked(command, settings)

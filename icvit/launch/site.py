@@ -24,12 +24,12 @@ OWN_OPTIONS = ("array", "error", "no-requeue", "nodes", "ntasks", "ntasks-per-no
 @dataclass
 class StageConfig:
     folder: str | None = None  # on each node's own disk; $VARIABLES are those of the node
-    gb: float = DEFAULT_GB
+    gb: float = DEFAULT_GB  # the most that the copies may take
 
 
 @dataclass
 class Site:
-    executor: Literal["slurm", "local"] = "slurm"
+    executor: Literal["slurm", "local"] = "slurm"  # local runs the processes on this machine
     partition: str | None = None
     account: str | None = None
     qos: str | None = None
@@ -37,7 +37,7 @@ class Site:
     nodes: int = 1
     gpus_per_node: int = 0
     tasks_per_node: int | None = None  # null is one for each GPU, or one
-    cpus_per_task: int = 8
+    cpus_per_task: int = 8  # for a process and its loader workers
     mem: str | None = None  # of a node, such as 256G
     time: str = "04:00:00"  # of each start
     warning_seconds: int = 180  # before the time is up, a run is told to save and requeue
@@ -66,7 +66,7 @@ class Site:
         for name, value in self.options().items():
             require(re.fullmatch(r"[a-z][a-z-]*", name), f"sbatch.{name} is no option. Write it as in `mail-user`.")
             require(name not in OWN_OPTIONS, f"icvit sets --{name} itself. Remove sbatch.{name}.")
-            require(str(value).isprintable(), f"{name} must be one line of text, got {value!r}.")
+            require(not re.search(r"[\0-\x1f]", str(value)), f"{name} must be one line of text, got {value!r}.")
 
     @property
     def tasks(self) -> int:
@@ -80,6 +80,10 @@ class Site:
                 return math.ceil(sum(int(count or 0) * MINUTES_IN[unit] for unit, count in found.groupdict().items()))
         raise UserError(f"time={self.time} is not clear. Write minutes (90), 12:00:00, or days and hours (2-12).")
 
+    def __str__(self) -> str:
+        devices = f"{self.gpus_per_node} GPUs" if self.gpus_per_node else "no GPU"
+        return f"{self.nodes} x {self.tasks} processes with {devices} a node, for {self.minutes} minutes at a time"
+
     def options(self) -> dict[str, str | bool]:
         """The sbatch options that only Slurm reads."""
         named = {name: getattr(self, name) for name in ("partition", "account", "qos", "constraint", "mem")}
@@ -91,6 +95,7 @@ class Site:
 def load_site(path: Path, changes: tuple[str, ...] = ()) -> Site:
     require(path.is_file(), f"The site file {path} does not exist. Copy one from launch/ in icvit's repository.")
     settings = configs.gather(Site, [str(path.absolute()), *changes])
+    require(settings, f"{path} is empty. Give at least gpus_per_node and time.")
     try:
         return configs.build(Site, settings)
     except UserError as error:

@@ -77,7 +77,7 @@ def _queue(slurm: Slurm, site: Site, jobs: Sequence[Checked], run: Runner, logs:
             if job.training:
                 Status(job.training.run).write("queued", job=entry.job_id, host=None)
             say(f"Queued job {entry.job_id}: {_one_line(job.command)}")
-    say(f"Logs go to {logs}")
+    say(f"Asked for {site}. Logs go to {logs}")
     return "".join(f"{entry.job_id}\n" for entry in queued)
 
 

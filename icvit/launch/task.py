@@ -6,10 +6,12 @@ import traceback
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
+from types import FrameType
 from typing import Any
 
 import submitit
 import torch
+from submitit.core.utils import UncompletedJobError
 
 from icvit import __version__, hardware, slurm
 from icvit.console import say, stderr
@@ -35,31 +37,51 @@ class Task:
     version: str = __version__
 
     def __call__(self) -> None:
-        """Ends by returning only if the command did, so submitit's result file means success."""
+        """The first process returns only if the command has finished, so its result file means success."""
         job = submitit.JobEnvironment()
         os.chdir(self.folder)
         os.environ.update(self._environment(job))
         if "OMP_NUM_THREADS" not in os.environ:
             torch.set_num_threads(hardware.cpu_count())
-        signal.signal(signal.SIGTERM, signal.SIG_DFL)  # submitit ignores it; training listens while it has work to lose
+        self._handle_signals(job.global_rank)
         if self.version != __version__:
             say(f"Warning: this job was launched with icvit {self.version}, and now runs {__version__}.")
         try:
-            self.run(self.command.name, self.command.arguments)
-        except Stopped as stop:
-            if stop.cause != signal.SIGUSR2:
-                raise  # a cancel, or a preemption that Slurm requeues by itself
-            if job.global_rank == 0:
-                signal.raise_signal(stop.cause)  # all is saved, so now submitit's own handler may requeue
+            self._run(job.global_rank)
+        except UncompletedJobError as error:
+            self._fail(UserError(f"{error} It was cancelled or has used up max_requeues. Launch it again to go on."))
         except Exception as error:
             self._fail(error)
+
+    def _run(self, rank: int) -> None:
+        try:
+            self.run(self.command.name, self.command.arguments)
+        except Stopped as stop:
+            if rank == 0:  # the others end quietly: their failure would get this one killed before it has requeued
+                signal.raise_signal(stop.cause)  # training held it back until all was saved
+                raise
+
+    def _handle_signals(self, rank: int) -> None:
+        """submitit's handler of SIGUSR2 requeues and exits on the first process, and does nothing on the others."""
+        requeue = signal.getsignal(signal.SIGUSR2)
+
+        def terminate(number: int, frame: FrameType | None) -> None:
+            job = slurm.own_job()
+            # Slurm requeues a preempted job that it has ended, but not one that exits within its grace time.
+            if job and slurm.is_preempted(job) and slurm.state(job) == "RUNNING" and callable(requeue):
+                requeue(number, frame)
+            raise SystemExit(128 + number)
+
+        if rank == 0:
+            signal.signal(signal.SIGTERM, terminate)
+        if self.command.name == "eval":  # it would start over and run out of time again, so it uses what is left
+            signal.signal(signal.SIGUSR2, signal.SIG_IGN)
 
     def checkpoint(self) -> submitit.helpers.DelayedSubmission | None:
         """submitit asks this on the time limit's warning: what to requeue, if anything."""
         job = slurm.own_job()
         cancelled = job is not None and slurm.state(job) not in (None, "RUNNING")  # a requeue would bring it back
-        starts_over = self.command.name == "eval"  # and so would run out of time again
-        return None if cancelled or starts_over else submitit.helpers.DelayedSubmission(self)
+        return None if cancelled else submitit.helpers.DelayedSubmission(self)
 
     def _environment(self, job: submitit.JobEnvironment) -> dict[str, str]:
         """The variables that torchrun would set, and the stage."""

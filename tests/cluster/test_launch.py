@@ -62,6 +62,7 @@ def test_times_are_read_as_slurm_reads_them(text, minutes):
 @pytest.mark.parametrize(
     ("site", "words", "message"),
     [
+        ("", [], "is empty"),
         ("partiton: gpu", [], "Did you mean partition"),
         ("time: 12:00", [], "time=12:00 is not clear"),
         ("time: 2", [], "leaves nothing after warning_seconds"),
@@ -70,15 +71,15 @@ def test_times_are_read_as_slurm_reads_them(text, minutes):
         ("sbatch: {signal: USR1}", [], "sets --signal itself"),
         ("{executor: local, nodes: 2}", [], "has one node"),
         ("nodes: 3", [], "Process counts that fit: 1, 2"),
-        ("", ["step=3"], "Did you mean steps"),
-        ("", ["data.weights.cell=1"], "Did you mean cells"),
-        ("", ["--data", "nowhere"], "nowhere"),
-        ("", ["--weights", "nowhere"], "nowhere"),
-        ("", ["--out", "site.yaml/run"], "is a file"),
-        ("", ["--out", "100%"], "as a pattern"),
-        ("", ["--sweep", "seed=1,x"], "seed=x is not valid"),
-        ("", ["--sweep", "seed=1,1"], "repeated value"),
-        ("", ["--sweep", "seed"], "key=a,b,c"),
+        ("nodes: 1", ["step=3"], "Did you mean steps"),
+        ("nodes: 1", ["data.weights.cell=1"], "Did you mean cells"),
+        ("nodes: 1", ["--data", "nowhere"], "nowhere"),
+        ("nodes: 1", ["--weights", "nowhere"], "nowhere"),
+        ("nodes: 1", ["--out", "site.yaml/run"], "is a file"),
+        ("nodes: 1", ["--out", "100%"], "as a pattern"),
+        ("nodes: 1", ["--sweep", "seed=1,x"], "seed=x is not valid"),
+        ("nodes: 1", ["--sweep", "seed=1,1"], "repeated value"),
+        ("nodes: 1", ["--sweep", "seed"], "key=a,b,c"),
     ],
 )
 def test_mistakes_are_found_before_submitting(dry_run, data, site, words, message):
@@ -88,7 +89,7 @@ def test_mistakes_are_found_before_submitting(dry_run, data, site, words, messag
 
 def test_a_sweep_makes_an_array_with_an_output_for_each_job(dry_run, data):
     sweeps = ["--sweep", "preset=channelvit,dichavit+dcvit", "--sweep", "seed=0,1,2"]
-    script = dry_run("", *sweeps, "finetune", *FINETUNE, "--data", data[0], "--out", "table")
+    script = dry_run("nodes: 1", *sweeps, "finetune", *FINETUNE, "--data", data[0], "--out", "table")
     assert "#SBATCH --array=0-5%6" in script
     assert script.endswith(f" dichavit dcvit seed=2 --data {data[0]} --out table/preset-dichavit+dcvit_seed-2\n")
     command = Command("embed", {"settings": (), "weights": "", "out": "out/cells.parquet"})

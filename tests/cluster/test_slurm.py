@@ -2,7 +2,11 @@
 
 import json
 import shutil
+import sys
+from functools import partial
+from pathlib import Path
 
+import psutil
 import pyarrow.parquet as pq
 import pytest
 from cluster_support import FINETUNE, PRETRAIN, data_options, logged_step, losses, wait_for, wait_for_step
@@ -13,6 +17,9 @@ from icvit.errors import UserError
 from icvit.jobs.embed import embed
 from icvit.jobs.evaluate import evaluate
 from icvit.jobs.inspect_run import inspect_run
+from icvit.launch.site import Site
+from icvit.launch.sweep import Command
+from icvit.launch.task import Task
 from icvit.training.run import Run
 
 
@@ -30,38 +37,64 @@ def launch(slurm, tmp_path, capsys, monkeypatch):
     return launch
 
 
+def tasks_of(slurm, job):
+    """The processes of a job of the private cluster."""
+    return [
+        process
+        for process in psutil.process_iter(["cmdline"])
+        if process.info["cmdline"][:1] == [sys.executable] and "submitit.core._submit" in process.info["cmdline"]
+        if (process.environ().get("SLURM_CONF"), process.environ().get("SLURM_JOB_ID")) == (str(slurm.config), job)
+    ]
+
+
 def warn_of_the_time_limit(slurm, job):
     slurm("scancel", "--signal=USR2", job)
+    slurm("scancel", "--signal=CONT", job)
 
 
-def preempt(slurm, job):
+def lose_a_node(slurm, job):
+    slurm("scontrol", "update", "nodename=n2", "state=down", "reason=test")
+    slurm("scontrol", "update", "nodename=n2", "state=resume")
+
+
+def preempt(slurm, job, grace_seconds=0):
+    slurm("scontrol", "update", "partition=main", f"GraceTime={grace_seconds}")
     slurm("sbatch", "--partition=urgent", "--nodes=2", "--output=/dev/null", "--wrap=true")
 
 
 @pytest.mark.parametrize(
-    ("words", "interrupt"), [(["pretrain", *PRETRAIN], warn_of_the_time_limit), (["finetune", *FINETUNE], preempt)]
+    ("words", "interruptions"),
+    [
+        (["pretrain", *PRETRAIN], [warn_of_the_time_limit, lose_a_node]),
+        (["finetune", *FINETUNE], [partial(preempt, grace_seconds=900), preempt]),
+    ],
+    ids=["pretrain", "finetune"],
 )
-def test_a_requeued_run_equals_an_unbroken_one(slurm, launch, data, tmp_path, words, interrupt):
+def test_a_requeued_run_equals_an_unbroken_one(slurm, launch, data, tmp_path, words, interruptions):
     (tmp_path / "mine.yaml").write_text("seed: 3")
     words = [*words, "mine.yaml", *data_options(data)]
-    (job,), (other,) = launch(*words, "--out", "broken"), launch(*words, "--out", "whole")
+    (job,), (other,) = launch(*words, "--out", "broken"), launch("--site", "sbatch.hold=true", *words, "--out", "whole")
     with pytest.raises(UserError, match=f"in use by Slurm job {other}"):
         launch(*words, "--out", "whole")
     (tmp_path / "mine.yaml").write_text("seed: 4")  # too late to reach the jobs
-    broken, whole = tmp_path / "broken", tmp_path / "whole"
-    wait_for_step(broken, 5)
-    assert (inspect_run(broken)["state"], inspect_run(whole)["state"]) == ("running", "queued")
-    interrupt(slurm, job)
-    slurm.release(job)
-    waiting = inspect_run(broken)
-    assert 5 <= waiting["checkpoint_step"] == waiting["step"] < 80
+    broken, whole, saved = tmp_path / "broken", tmp_path / "whole", 0
+    for interrupt in interruptions:
+        wait_for_step(broken, saved + 5)
+        for task in tasks_of(slurm, job):
+            task.suspend()  # or a fast machine would finish first; Slurm sends SIGCONT with its SIGTERM
+        assert (inspect_run(broken)["state"], inspect_run(whole)["state"]) == ("running", "queued")
+        interrupt(slurm, job)
+        slurm.release(job)
+        assert saved + 5 <= Run(broken).last_step() < 80
+        saved = Run(broken).last_step()
+    slurm("scontrol", "release", other)
     assert slurm.ending(job) == slurm.ending(other) == "COMPLETED"
     assert_same_tensors(final_tensors(broken), final_tensors(whole))
     assert losses(broken) == losses(whole) and len(losses(whole)) == 80
     report = inspect_run(broken)
-    assert (report["state"], report["restarts"], report["errors"]) == ("finished", 1, [])
+    assert (report["state"], report["restarts"], report["errors"]) == ("finished", 2, [])
     log = (broken / "logs" / f"{job}_0_log.err").read_text()
-    assert "Running on 2 x cpu" in log and f"Resuming after step {waiting['step']}." in log
+    assert "Running on 2 x cpu" in log and f"Resuming after step {saved}." in log
     assert launch(*words, "seed=3", "--out", "whole") == []  # it has finished
 
 
@@ -72,6 +105,17 @@ def test_a_cancelled_run_saves_and_stays_cancelled(slurm, launch, data, tmp_path
     assert slurm.ending(job) == "CANCELLED" and "Restarts=0" in slurm("scontrol", "show", "job", job)
     report = inspect_run(tmp_path / "run")
     assert report["state"] == "stopped" and report["checkpoint_step"] == logged_step(tmp_path / "run") >= 5
+
+
+def test_a_time_warning_that_comes_late_does_not_bring_a_cancelled_job_back(slurm, monkeypatch):
+    job = slurm("sbatch", "--parsable", "--output=/dev/null", "--wrap=sleep 100")
+    monkeypatch.setenv("SUBMITIT_EXECUTOR", "slurm")
+    monkeypatch.setenv("SLURM_JOB_ID", job)
+    task = Task(print, Command("pretrain", {}), Site(), Path(), is_training=True)
+    wait_for(lambda: slurm.state(job) == "RUNNING", pause=0.2)
+    assert task.checkpoint() is not None
+    slurm("scancel", job)
+    assert task.checkpoint() is None
 
 
 def test_a_sweep_is_an_array_whose_jobs_refuse_data_that_has_changed(slurm, launch, data, tmp_path):
