@@ -6,6 +6,7 @@ special files is not run, and neither is a block below the line `<!-- not run: t
 line is `# name.yaml` is saved as that file.
 """
 
+import contextlib
 import csv
 import re
 import runpy
@@ -49,11 +50,7 @@ ELSEWHERE = re.compile(r"^hf:|://|^[/~]|\.\./|\.(pth|pt|ckpt|bin|safetensors)$")
 class Page:
     def __init__(self, text):
         self.variables = {}
-        lists = re.findall(r"(?:--channels | (?:partial|channels)=\[?)([\w,]+)(?![\w.=])", text)
-        self.channels = list(dict.fromkeys(name for names in lists for name in names.split(",") if name))
-        self.channels += [name for name in ("dna", "actin", "er") if name not in self.channels][
-            : max(0, 3 - len(self.channels))
-        ]
+        self.channels = channels_named_in(text)
 
     def block(self, language, code, runs):
         if language == "python":
@@ -98,18 +95,18 @@ class Page:
             program.main([*words, *(["--size=8"] if arguments.get("size") else [])], "icvit", standalone_mode=False)
 
     def make_images(self, source):
-        """A manifest of 60 labelled TIFFs in 15 wells: the file `source`, or manifest.csv in that folder."""
+        """A manifest of 60 labelled TIFFs in 15 groups: the file `source`, or manifest.csv in that folder."""
         if source.exists():
             return
         manifest = source if source.suffix == ".csv" else source / "manifest.csv"
         (folder := manifest.with_name(f"{manifest.stem}-images")).mkdir(parents=True)
         rng = np.random.default_rng(zlib.crc32(bytes(source)))
-        rows = [["path", "label", "split", "channels", "Metadata_Plate", "Metadata_Well"]]
+        rows = [["path", "label", "split", "channels", "plate", "well", "Metadata_Plate", "Metadata_Well"]]
         for n in range(60):
             image = rng.integers(0, 1000 + 1000 * (n % 2), (len(self.channels), 16, 16), dtype=np.uint16)
             tifffile.imwrite(folder / f"{n}.tif", image, imagej=True, metadata={"axes": "CYX"})
             split = ("train", "train", "train", "val", "test")[n // 4 % 5]
-            rows.append([f"{folder.name}/{n}.tif", "ab"[n % 2], split, ";".join(self.channels), n // 20, n // 4])
+            rows.append([f"{folder.name}/{n}.tif", "ab"[n % 2], split, ";".join(self.channels), *[n // 4] * 4])
         with manifest.open("w", newline="") as file:
             csv.writer(file).writerows(rows)
 
@@ -125,6 +122,18 @@ class Page:
             self.make_data(data := Path("made-up", "cells"))
             with shrunk():
                 (icvit.finetune if finetuned else icvit.pretrain)(data=[data], out=path)
+
+
+def channels_named_in(text):
+    """By the page's commands or their presets. Three are made up, if there are fewer."""
+    lists = re.findall(r"(?:--channels | (?:partial|channels)=\[?)([\w,]+)(?![\w.=])", text)
+    names = [name for listed in lists for name in listed.split(",") if name]
+    for preset in sorted(set(" ".join(COMMAND.findall(text)).split()) & set(configs.preset_names())):
+        with contextlib.suppress(icvit.UserError):  # a preset for training alone
+            config = configs.load(EvalConfig, [preset])
+            names += config.channels + config.partial
+    unique = list(dict.fromkeys([*names, "dna", "actin", "er"]))
+    return unique[: max(3, len(set(names)))]
 
 
 def parse(words):

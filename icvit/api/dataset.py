@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import Dataset
 
+from icvit.data import storage
 from icvit.data.shards import Source
 from icvit.errors import require
 
@@ -26,7 +27,9 @@ class ShardDataset(Dataset[Sample]):
     def __init__(
         self, shards: str | Path | Source, split: str | None = None, channels: Sequence[str] | None = None
     ) -> None:
-        self.source = shards if isinstance(shards, Source) else Source(str(Path(shards).expanduser().absolute()))
+        if not isinstance(shards, Source) and not storage.is_remote(str(shards)):
+            shards = Path(shards).expanduser().absolute()
+        self.source = shards if isinstance(shards, Source) else Source(str(shards))
         self._indices = self.source.channel_indices(channels)
         self.channels = [self.source.channel_names[index] for index in self._indices]
         everything = self.source.table()

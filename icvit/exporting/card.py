@@ -98,12 +98,13 @@ def _scores(scores: Sequence[dict[str, Any]]) -> str:
             *(score[key] for key in ("protocol", "source", "split")),
             ", ".join(score["channels"]),
             *(f"{score[key]:.1%}" for key in ("accuracy", "macro_f1")),
+            score["changed_settings"] or "default",
         )
         for score in scores
     ]
     if not rows:
         return "None were measured for these weights. Run `icvit eval` on them, then export again."
-    return _table(["Protocol", "Data", "Split", "Channels", "Accuracy", "Macro F1"], rows)
+    return _table(["Protocol", "Data", "Split", "Channels", "Accuracy", "Macro F1", "Settings"], rows)
 
 
 def _table(titles: Sequence[str], rows: Iterable[Sequence[object]]) -> str:

@@ -9,7 +9,7 @@ from icvit.data.synthetic import CHANNELS, PATTERNS, write_cells
 from icvit.errors import require
 
 IMAGES = 600
-STEPS = 300
+STEPS = 200
 REPORT = "report.html"
 
 

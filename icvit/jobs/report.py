@@ -14,12 +14,12 @@ from icvit.evaluation.config import EmbedConfig, InputConfig
 from icvit.files import write_text
 from icvit.jobs.encoders import open_encoder
 from icvit.jobs.inspect_run import inspect_run
+from icvit.jobs.saved_scores import saved_scores
 from icvit.jobs.sources import open_sources
 from icvit.reporting.page import SIGNATURE, Subject, render
 from icvit.reporting.portrait import Portrait, portray
 from icvit.reporting.scores import illustrate
 from icvit.training.run import Run
-from icvit.weights.scores import saved_scores
 from icvit.weights.store import Weights, load_weights
 
 MAX_SOURCES = 6  # of a run's own that are pictured

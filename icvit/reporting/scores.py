@@ -15,8 +15,9 @@ class Score:
 
 
 def illustrate(saved: dict[str, Any]) -> Score:
-    matrices = [confusion_matrix(saved["confusion"], saved["classes"])] if saved.get("confusion") else []
-    return Score(saved, _subset_charts(saved), matrices)
+    if charts := _subset_charts(saved):  # their confusion matrix would repeat that of all channels
+        return Score(saved, charts, [])
+    return Score(saved, [], [confusion_matrix(saved["confusion"], saved["classes"])] if saved.get("confusion") else [])
 
 
 def _subset_charts(saved: dict[str, Any]) -> list[Chart]:
@@ -27,5 +28,12 @@ def _subset_charts(saved: dict[str, Any]) -> list[Chart]:
         line = Line("", COLOURS[0], sizes, means, spreads)
         charts.append(line_chart(f"{measure} with fewer channels", note, [line], "channels", "percent"))
     if drop_loss := saved.get("drop_loss"):
-        charts.append(bar_chart("Loss from dropping a channel", f"{measure} lost without it.", drop_loss, "z.1%"))
+        charts.append(
+            bar_chart(
+                "Loss from dropping a channel",
+                f"{measure} lost without it. Below 0, dropping it helped.",
+                drop_loss,
+                "z.1%",
+            )
+        )
     return charts

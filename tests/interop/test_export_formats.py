@@ -83,9 +83,10 @@ def test_a_finetuned_model_in_onnx_takes_any_channels(run, request, raw, sources
 def test_the_card_has_this_models_scores_and_keeps_names_as_text(tmp_path):
     source = pack_stripes(tmp_path / "cells", ["a|b", "<img src=x>"], "uint8", (16, 16))
     run = icvit.pretrain(*MICRO, data=[source.address], out=tmp_path / "run")
-    (result,) = icvit.evaluate("knn", weights=[run], data=[source.address])
+    (result,) = icvit.evaluate("knn", "knn.k=3", weights=[run], data=[source.address])
     card = (icvit.export(run, out=tmp_path / "out") / "README.md").read_text()
     assert f"| {result['accuracy']:.1%} |" in card and f"{source.manifest.channels[0].mean:.6g}" in card
+    assert "| knn.k=3 |" in card
     assert r"| a\|b |" in card and r"\<img src=x\>" in card and "prototypes: 24" in card
     assert "None were measured" in (icvit.export(run, out=tmp_path / "other", size=8) / "README.md").read_text()
 
