@@ -94,6 +94,7 @@ def contend(name, folder):
     """In a process of its own. Only `command` is timed with its reading, checks and bootstrap."""
     if name == "command":
         return serve(lambda: evaluate_chammi(data=[folder], features=folder), CPU)
+    hardware.keep_freed_memory()  # as every command does
     classifier = faiss_classifier if name == "faiss" else chammi.CLASSIFIERS["knn"]
     sources = [chammi.Tasks.of(part, chammi_files.read_metadata(folder, part)) for part in PARTS]
     features = [chammi_files.read_features(folder / part / chammi_files.FEATURES) for part in PARTS]
@@ -107,6 +108,26 @@ def contend(name, folder):
     return serve(predict, CPU)
 
 
+def in_float64(folder, places):
+    """The predictions at some `places` among those of all tasks. Near ties are beyond a float32 product."""
+    predictions, start = [], 0
+    for name in PARTS:
+        tasks = chammi.Tasks.of(name, chammi_files.read_metadata(folder, name))
+        rows = np.concatenate(list(tasks.scored.values()))
+        mine = places[(start <= places) & (places < start + len(rows))] - start
+        unit = torch.nn.functional.normalize(chammi_files.read_features(folder / name / chammi_files.FEATURES).double())
+
+        def classify(train, scored, tasks=tasks, unit=unit, doubtful=rows[mine]):
+            predicted = torch.zeros(len(scored), dtype=torch.int64)
+            for place in np.flatnonzero(np.isin(scored, doubtful)):
+                predicted[place] = tasks.labels[train[(unit @ unit[scored[place]])[train].argmax()]]
+            return predicted
+
+        predictions += torch.cat(list(tasks.predict(classify).values()))[mine].tolist()
+        start += len(rows)
+    return np.array(predictions)
+
+
 def bench_chammi():
     with tempfile.TemporaryDirectory() as folder:
         write_chammi(Path(folder))
@@ -115,9 +136,12 @@ def bench_chammi():
             words = [sys.executable, __file__, "chammi", "--contender", name, folder]
             results[name] = json.loads(subprocess.run(words, input=b"\n", stdout=subprocess.PIPE, check=True).stdout)
         ours, theirs = (np.load(f"{folder}/{name}.npy") for name in ("icvit", "faiss"))
+        differing = np.flatnonzero(ours != theirs)
+        right = (ours[differing] == in_float64(Path(folder), differing)).sum()
     for row in results.values():
         row["speedup"] = results["faiss"]["seconds"] / row["seconds"]
-    return f"CHAMMI, cosine 1-NN: {(ours != theirs).sum()} of {len(ours):,} predictions differ", results
+    agreement = f"{len(differing)} of {len(ours):,} predictions differ, and float64 sides with icvit on {right}"
+    return f"CHAMMI, cosine 1-NN: {agreement}", results
 
 
 def bench_probe():

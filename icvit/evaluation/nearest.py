@@ -12,7 +12,7 @@ from torch import Tensor
 from icvit import hardware
 from icvit.evaluation.config import Metric
 
-QUERIES_AT_A_TIME = 256
+QUERIES_AT_A_TIME = 512
 BLOCK = 32  # keys whose best score is looked at first
 MAX_CANDIDATES = 128  # a query, on average. Beyond it, screening costs more than it saves
 ROUNDING = 2**-8  # the relative error of bfloat16
@@ -24,18 +24,22 @@ class NearestRows:
         """Searches among the rows of `features` (n, F). `screen` is by default whether the processor gains by it."""
         points = F.normalize(features, dim=1) if metric == "cosine" else features.clone()
         # Between unit vectors the nearest has the greatest cosine. A zero vector is put as far as one at right angles.
-        self.handicap = (~points.any(dim=1) & (metric == "cosine")).float()
+        self.handicap = ((points.norm(dim=1) == 0) & (metric == "cosine")).float()
         self.points = points.sub_(points.mean(dim=0))  # moves no distance, and makes rounding errors far smaller
         self.norms = self.points.norm(dim=1)
         self.bias = -(self.norms.square() + self.handicap) / 2  # the nearest key has the greatest q.k + bias
         self.screen = hardware.pick_precision("auto", features.device) == "bf16" if screen is None else screen
         if self.screen:
             self.rounded, self.residuals = self._round()
+            # Every search reuses these two. Fresh ones of ever new sizes would leave the heap full of holes.
+            self.key_buffer = self.rounded.new_empty(len(features) + BLOCK, self.rounded.shape[1])
+            self.score_buffer = self.rounded.new_empty(len(self.key_buffer) * QUERIES_AT_A_TIME)
 
     def search(self, keys: np.ndarray, queries: np.ndarray) -> Tensor:
         """For each of the rows `queries`, the nearest of the rows `keys`. A tie goes to the earlier key."""
         rows = torch.from_numpy(np.pad(keys, (0, -len(keys) % BLOCK), mode="edge"))
-        rounded, exact, found = self.rounded.index_select(0, rows) if self.screen else None, None, []
+        rounded = torch.index_select(self.rounded, 0, rows, out=self.key_buffer[: len(rows)]) if self.screen else None
+        exact, found = None, []
         for chunk in torch.from_numpy(queries).split(QUERIES_AT_A_TIME):
             pairs = None if rounded is None else self._candidates(rounded, rows, chunk)
             if pairs is None:
@@ -58,7 +62,8 @@ class NearestRows:
         """The places of the keys and queries that might be nearest pairs, or None if they are too many."""
         asking = self.rounded[queries]
         asking[:, self.points.shape[1] :] = 1
-        scores = (rounded @ asking.T).view(-1, BLOCK, len(queries))
+        scores = self.score_buffer[: len(keys) * len(queries)].view(len(keys), -1)
+        scores = torch.mm(rounded, asking.T, out=scores).view(-1, BLOCK, len(queries))
         block_best = scores.amax(dim=1).float()
         best, longest, norms = block_best.amax(dim=0), self.norms[keys].max(), self.norms[queries]
         error = self.residuals[queries] * longest + norms * self.residuals[keys].max()
