@@ -56,7 +56,7 @@ class MaskingConfig:
 class ViewConfig(AugmentConfig):
     """By default: flips and quarter turns of most of the image, at its true intensity."""
 
-    area: tuple[float, float] = (0.7, 1.0)  # of the image, in a crop
+    area: tuple[float, float] = (0.9, 1.0)  # of the image, in a crop; smaller ones would hide an object's size
     blur: float = 0.0  # chance
     jitter: float = 0.0
 

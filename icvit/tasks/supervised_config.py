@@ -40,7 +40,7 @@ class LossConfig:
 def _optimizer() -> OptimizerConfig:
     return OptimizerConfig(
         base_lr=4e-4,
-        base_batch=64,
+        base_batch=32,
         weight_decay=(0.04, 0.04),
         layer_decay=1.0,
         patch_lr=1.0,
@@ -53,7 +53,7 @@ def _optimizer() -> OptimizerConfig:
 class FinetuneConfig(ChannelViTConfig, TrainingConfig):
     section = "finetune"
 
-    batch_size: int = 64
+    batch_size: int = 32
     optimizer: OptimizerConfig = field(default_factory=_optimizer)
     model: ViTConfig = field(default_factory=ViTConfig)
     drop_path: float = 0.1  # in the last block; it rises from 0
