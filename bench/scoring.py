@@ -186,7 +186,7 @@ def bench_subsets():
             "together": lambda: logits_on_subsets(model, images, ids, 0, chosen),
             "apart": lambda: torch.stack([model(images[:, s], ids[list(s)], 0)[1] for s in chosen], dim=1),
         }
-        rounds = [{name: timed(work) for name, work in passes.items()} for _ in range(3)]
+        rounds = [{name: timed(work) for name, work in passes.items()} for _ in range(2)]
         (together, ours), (apart, theirs) = (min((r[name] for r in rounds), key=lambda r: r[0]) for name in passes)
         per_image = min(timed(lambda: frozen.features(torch.randn(3, 8, 224, 224), 4, True))[0] for _ in range(4)) / 3
     train, queries, labels = torch.randn(3000, 8, 2 * WIDTH), torch.randn(1000, 8, 2 * WIDTH), torch.randint(9, (3000,))

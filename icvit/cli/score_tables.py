@@ -66,8 +66,8 @@ def _chammi(results: Sequence[Result]) -> Table:
 def _compare(title: str, heading: str, results: Sequence[Result], cells: Callable[[Result], dict[str, str]]) -> Table:
     """A column for each result."""
     names, columns = [result.get("weights") or result["features"] for result in results], list(map(cells, results))
-    if len(set(names)) < len(names):
-        names = [f"{name}, C = {len(result.get('channels', ()))}" for name, result in zip(names, results, strict=True)]
+    if len(set(names)) < len(names) and "channels" in results[0]:
+        names = [f"{name}, C = {len(result['channels'])}" for name, result in zip(names, results, strict=True)]
     table = _table(title, [heading], names)
     for row in columns[0]:
         table.add_row(row, *(column.get(row, "") for column in columns))

@@ -22,7 +22,14 @@ from icvit.files import cache_folder
 GRID_BLOCKS = 4  # DINOv2's probe reads the cls tokens of the last one or the last four blocks
 ROWS_PER_FILE = 4096
 SPARE_BYTES = 2**30  # the cache never takes the last of a disk
-DECIDING_CODE = ("models/*.py", "data/images.py", "data/scaling.py", "evaluation/encoder.py", "evaluation/features.py")
+DECIDING_CODE = (
+    "models/*.py",
+    "data/images.py",
+    "data/scaling.py",
+    "data/shards.py",
+    "evaluation/encoder.py",
+    "evaluation/features.py",
+)
 
 
 class Features:

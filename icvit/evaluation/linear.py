@@ -15,6 +15,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from icvit.console import progress
+from icvit.errors import require
 from icvit.evaluation.config import LinearConfig
 from icvit.evaluation.metrics import decide, main_measure, score
 from icvit.evaluation.partitions import Partition
@@ -63,6 +64,7 @@ class Probes:
     def fit(self, rows: np.ndarray, choices: Sequence[slice]) -> "Grid":
         config = self.config
         steps = config.steps or int(np.clip(EPOCHS * len(rows) // config.batch_size, MIN_STEPS, MAX_STEPS))
+        penalty = config.penalty / len(rows)
         mean, std = (moment.to(self.device) for moment in _moments(self.features, rows))
         grid = Grid(mean, std, choices, self.classes, config, multi_label=self.labels.ndim == 2)
         with progress("Training probes", steps) as advance:
@@ -70,8 +72,9 @@ class Probes:
                 features, labels = (
                     part.index_select(0, batch).to(self.device) for part in (self.features, self.labels)
                 )
-                grid.step(features, labels, (1 + math.cos(math.pi * step / steps)) / 2, config.penalty / len(rows))
+                grid.step(features, labels, (1 + math.cos(math.pi * step / steps)) / 2, penalty)
                 advance()
+        require(grid.is_finite(), "A linear probe diverged. Lower linear.rates or linear.penalty.")
         return grid
 
 
@@ -111,9 +114,11 @@ class Grid:
             standard = (features[batch].to(self.mean.device) - self.mean) / self.std
             layers = zip(self.choices, self.layers, strict=True)
             logits = torch.cat([torch.addmm(bias, weight, standard[:, part].T) for part, (weight, bias, *_) in layers])
-            logits = logits.nan_to_num().unflatten(0, (-1, self.classes)).mT  # a head that diverged just loses
-            predictions.append(decide(logits, self.multi_label).cpu())
+            predictions.append(decide(logits.unflatten(0, (-1, self.classes)).mT, self.multi_label).cpu())
         return torch.cat(predictions, dim=1)
+
+    def is_finite(self) -> bool:
+        return all(weight.isfinite().all() for weight, *_ in self.layers)
 
 
 def _moments(features: Tensor, rows: np.ndarray) -> tuple[Tensor, Tensor]:

@@ -13,11 +13,10 @@ from torch import Tensor
 from icvit import config as configs
 from icvit import distributed, hardware
 from icvit.console import say
-from icvit.data.packing.benchmarks import recognise
 from icvit.data.packing.benchmarks.chammi import PARTS
 from icvit.data.packing.entries import digest
 from icvit.data.packing.options import SPLITS
-from icvit.data.shards import Source
+from icvit.data.shards import MANIFEST, Source
 from icvit.errors import require
 from icvit.evaluation import chammi_files
 from icvit.evaluation.chammi import Tasks, summarize
@@ -61,7 +60,7 @@ def evaluate_chammi(
 
 def _score_features(folder: Path, data: Sequence[str | Path], config: EvalConfig, out: Path | None) -> dict[str, Any]:
     root = Path(data[0]).expanduser()
-    if len(data) == 1 and recognise(root) == "chammi":
+    if len(data) == 1 and "://" not in str(data[0]) and not any(root.glob(f"*/{MANIFEST}")):
         tasks = _checked([Tasks.of(name, chammi_files.read_metadata(root, name)) for name in PARTS])
     else:
         tasks = _checked([Tasks.of(source.name, source.table()) for source in _open_shards(data)])

@@ -18,8 +18,6 @@ from icvit.errors import UserError, require, suggest
 
 ALWAYS = ("source", "out", "format", "seed", "overwrite", "workers")  # the options that every format takes
 
-Listings = Iterable[tuple[str, list[Entry]]]
-
 
 def shards(
     source: str | Path,
@@ -63,25 +61,29 @@ def shards(
         split=parse_split(split),
         seed=seed,
     )
-    if format is None:
-        listings: Listings = [("", list_source(source, pattern, group, centres=crop is not None, remap=remap))]
-    else:
-        listings = ((part, grouped(entries, group)) for part, entries in _list_format(format, source, given))
-    sources = []
-    for part, entries in listings:
-        require(not (part and (out / MANIFEST).exists()), f"{out} holds another set. Choose another --out.")
-        folder, own = out / part, _with_default_split(options, format, entries)
+
+    def pack_into(folder: Path, entries: list[Entry]) -> Source:
         kept_name = Source(str(folder)).name if append and (folder / MANIFEST).exists() else folder.resolve().name
+        modes = {"append": append, "overwrite": overwrite, "skip_bad": skip_bad}
         with _alone_in(folder):
-            modes = {"append": append, "overwrite": overwrite, "skip_bad": skip_bad}
+            own = _with_default_split(options, format, entries)
             packed = pack(entries, folder, name or kept_name, own, **modes, workers=workers)
         counts = ", ".join(f"{packed.count(split):,} {split}" for split in SPLITS if packed.count(split))
         say(f"{folder} holds {counts} samples with the channels {', '.join(packed.channel_names)}.")
-        sources.append(packed)
-    return sources if part else packed
+        return packed
+
+    if format is None:
+        return pack_into(out, list_source(source, pattern, group, centres=crop is not None, remap=remap))
+    sources = []
+    for part, entries in _list_format(format, source, given):
+        if not part:
+            return pack_into(out, grouped(entries, group))
+        require(not (out / MANIFEST).exists(), f"{out} holds another set. Choose another --out.")
+        sources.append(pack_into(out / part, grouped(entries, group)))
+    return sources
 
 
-def _list_format(format: str, source: Path, given: list[str]) -> Listings:
+def _list_format(format: str, source: Path, given: list[str]) -> Iterable[tuple[str, list[Entry]]]:
     require(format in FORMATS, f"--format {format} is not known. {suggest(format, FORMATS)}")
     require(source.exists(), f"{source} does not exist. Name the folder of the download.")
     refused = [f"--{option.replace('_', '-')}" for option in given if option not in (*ALWAYS, *FORMATS[format].options)]

@@ -151,6 +151,7 @@ def test_several_weights_give_one_table_and_results_are_saved_in_their_folders(
         ("knn", "folds=100", "needs as many groups"),
         ("knn", "fractions=10", "at most 1"),
         ("knn", "partial=w", "no channel 'w'"),
+        ("linear", "linear.rates=1e30", "diverged"),
         ("accuracy", "seed=0", "no classifier"),
     ],
 )

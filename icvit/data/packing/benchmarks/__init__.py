@@ -14,7 +14,7 @@ FREE = ("channels", "tile", "nodata", "split", "group", "append", "skip_bad")
 class Format:
     listing: Callable[[Path], Iterable[tuple[str, list[Entry]]]]  # sources by name; the one of a plain set has none
     options: tuple[str, ...]  # those of `icvit shards` that apply. A published split takes none that changes its rows
-    marker: str | None = None  # a file by which its download is known
+    marker: str | None = None  # tells its download, whose images would else pack as a plain folder
     default_split: str | None = None  # for a listing without splits
 
 
@@ -22,7 +22,7 @@ FORMATS = {
     "chammi": Format(chammi.list_chammi, (), f"*/{chammi.METADATA}"),
     "chammi75": Format(chammi75.list_chammi75, ("tile", "split", "group", "append", "skip_bad"), chammi75.METADATA),
     "jumpcp": Format(jumpcp.list_jumpcp, ("name", "channels"), jumpcp.PLATE_MAPS),
-    "so2sat": Format(so2sat.list_so2sat, ("name", "channels"), so2sat.FILES["train"]),
+    "so2sat": Format(so2sat.list_so2sat, ("name", "channels")),
     "hpa": Format(hpa.list_hpa, ("name", *FREE), default_split="80,10,10"),
     "webdataset": Format(tars.list_tars, ("name", "axes", "reduce", *FREE)),
 }
