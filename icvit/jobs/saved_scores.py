@@ -17,7 +17,7 @@ def saved_scores(weights: Weights, *other_folders: Path) -> list[dict[str, Any]]
     """Only those of these very weights, as a run may have trained on since. Each gains its `changed_settings`."""
     folders = (Path(weights.address).expanduser(), *other_folders)
     files = {file.name: file for folder in folders for file in folder.glob("scores/*.json")}
-    scores = []
+    scores: list[dict[str, Any]] = []
     for _, file in sorted(files.items()):
         if (score := read_json(file)).get("weights_fingerprint") == weights.fingerprint:
             check_format(file, score["format_version"], FORMAT_VERSION)
