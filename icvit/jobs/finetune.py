@@ -20,8 +20,8 @@ from icvit.errors import require
 from icvit.evaluation.accuracy import score_rows
 from icvit.evaluation.config import EmbedConfig
 from icvit.evaluation.encoder import Encoder
-from icvit.jobs import train as training
 from icvit.jobs.runs import RunRequest, announce, batch_layout, take_architecture
+from icvit.jobs.train import train
 from icvit.tasks.supervised import Supervised
 from icvit.tasks.supervised_config import FinetuneConfig
 from icvit.weights.description import Description, TrainedSource
@@ -38,9 +38,8 @@ def finetune(*settings: str, data: Sequence[str | Path], out: str | Path, weight
             job = Finetuning(request.config, request.sources, request.start, device)
             cost = request.config.flop_per_image(job.shares @ [len(source.channel_names) for source in job.sources])
             validate = partial(job.validate, request.validated_sources())
-            training.train(
-                request, job.task, device, job.batches, validate, header(job.description, job.task.weights_prefix), cost
-            )
+            stored = header(job.description, job.task.weights_prefix)
+            train(request, job.task, device, job.batches, validate, stored, cost)
     return request.run.folder
 
 

@@ -47,7 +47,7 @@ def require_writable(path: Path) -> None:
 def _check_training(command: Command, processes: int) -> Checked:
     arguments = dict(command.arguments)
     request = TRAINING[command.name](*arguments.pop("settings"), **arguments)
-    config = request.config
+    config, request.start = request.config, None  # a sweep must not hold a copy of the weights for every job
     BatchLayout(config.batch_size, config.group_size or 1, config.accumulate, processes)
     Status(request.run).require_idle()
     return Checked(command, request.settings, request)

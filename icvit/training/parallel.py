@@ -68,8 +68,8 @@ def gathered(task: Task) -> Iterator[None]:
     yield
     for module in modules:
         module.set_reshard_after_forward(True)
-    for module in (*modules, task):
         module.reshard()
+    task.reshard()  # type: ignore[operator]
 
 
 def whole(tensor: Tensor) -> Tensor:
