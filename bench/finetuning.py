@@ -83,13 +83,13 @@ def contend(channels: int, batch_size: int, precision: str, mode: str, preset: s
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--channels", type=int, nargs="+", default=[3, 5, 8, 18])
-    parser.add_argument("--batch", type=int, help="2 on a CPU, 16 on a GPU")
+    parser.add_argument("--batch", type=int, help="4 on a CPU, 32 on a GPU")
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--compile", action="store_true", help="compile icvit's blocks, as a run of any length does")
     parser.add_argument("--json", action="store_true")
     args = parser.parse_args()
     device, mode = hardware.pick_device(), "compiled" if args.compile else "eager"
-    batch_size, precision = args.batch or (16 if device.type == "cuda" else 2), hardware.pick_precision("auto", device)
+    batch_size, precision = args.batch or (32 if device.type == "cuda" else 4), hardware.pick_precision("auto", device)
     results = {}
     for channels in args.channels:
         command = [sys.executable, __file__, "contend", str(channels), str(batch_size), precision, mode]

@@ -1,6 +1,7 @@
 """Times contenders side by side. Each is a process of its own, so that its peak memory is its own, and they take
 turns, so that a slow minute on the machine slows all of them."""
 
+import importlib.util
 import json
 import platform
 import resource
@@ -16,20 +17,27 @@ import torch
 from rich.console import Console
 from rich.table import Table
 
-WARMUP_STEPS = 2
+WARMUP_TURNS = 2
 
 
 def serve(step: Callable[[], object], device: torch.device) -> None:
-    """In a contender: take one step for each line on stdin, and answer with its time and the peak memory so far."""
+    """In a contender: take a turn for each line on stdin, and answer with the time of a step and the peak memory so far."""
+    steps = 10 if device.type == "cuda" else 1  # on a GPU the host runs ahead, as it does in training
     for _ in sys.stdin:
         started = time.perf_counter()
-        step()
+        for _ in range(steps):
+            step()
         if device.type == "cuda":
             torch.cuda.synchronize()
             peak = torch.cuda.max_memory_allocated()
         else:
             peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-        print(json.dumps({"seconds": time.perf_counter() - started, "peak_gb": peak / 1e9}), flush=True)
+        print(
+            json.dumps(
+                {"seconds": (turn := time.perf_counter() - started) / steps, "turn": turn, "peak_gb": peak / 1e9}
+            ),
+            flush=True,
+        )
 
 
 def race(commands: dict[str, list[str]], rounds: int) -> dict[str, dict[str, float]]:
@@ -37,7 +45,7 @@ def race(commands: dict[str, list[str]], rounds: int) -> dict[str, dict[str, flo
     pipe = subprocess.PIPE
     running = {name: subprocess.Popen(words, stdin=pipe, stdout=pipe, text=True) for name, words in commands.items()}
     answers: dict[str, list[dict[str, float]]] = {name: [] for name in commands}
-    for _ in range(WARMUP_STEPS + rounds):
+    for _ in range(WARMUP_TURNS + rounds):
         for name, process in running.items():
             print(file=process.stdin, flush=True)
             answers[name].append(json.loads(process.stdout.readline() or sys.exit(f"{name} failed.")))
@@ -45,8 +53,8 @@ def race(commands: dict[str, list[str]], rounds: int) -> dict[str, dict[str, flo
         process.communicate()
     return {
         name: {
-            "seconds": statistics.median(row["seconds"] for row in rows[WARMUP_STEPS:]),
-            "warmup_seconds": sum(row["seconds"] for row in rows[:WARMUP_STEPS]),
+            "seconds": statistics.median(row["seconds"] for row in rows[WARMUP_TURNS:]),
+            "warmup_seconds": sum(row["turn"] for row in rows[:WARMUP_TURNS]),
             "peak_gb": rows[-1]["peak_gb"],
         }
         for name, rows in answers.items()
@@ -75,6 +83,8 @@ def describe(device: torch.device) -> str:
 
 def peer_python(*packages: str) -> str:
     """A Python with `packages` on top of this one's, so with the same torch. lightly pins an older omegaconf."""
+    if all(importlib.util.find_spec(package) for package in packages):
+        return sys.executable
     folder = Path(__file__).parent / ".venv-peer"
     python, ready = folder / "bin" / "python", folder / "+".join(packages)
     if not ready.exists():

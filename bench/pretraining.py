@@ -46,7 +46,7 @@ def contend(batch_size: int, precision: str, mode: str, targets: str) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--batch", type=int, help="16 on a CPU, 64 on a GPU")
+    parser.add_argument("--batch", type=int, help="16 on a CPU, 128 on a GPU")
     parser.add_argument("--precision", default="auto")
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--compile", action="store_true", help="compile both sides")
@@ -54,7 +54,7 @@ def main() -> None:
     args = parser.parse_args()
     device = hardware.pick_device()
     batch_size, precision = (
-        args.batch or (64 if device.type == "cuda" else 16),
+        args.batch or (128 if device.type == "cuda" else 16),
         hardware.pick_precision(args.precision, device),
     )
     common = [str(batch_size), precision, "compiled" if args.compile else "eager"]

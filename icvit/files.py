@@ -2,11 +2,17 @@
 
 import os
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from icvit.errors import require
+
+Addresses = str | Path | Sequence[str | Path]  # one, or several
+
+
+def each_address(addresses: Addresses) -> list[str]:
+    return [str(addresses)] if isinstance(addresses, str | Path) else [str(address) for address in addresses]
 
 
 def cache_folder() -> Path:

@@ -20,7 +20,7 @@ Precision = Literal["auto", "bf16", "fp16", "fp32", "fp64"]
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32, "fp64": torch.float64}
 
 # Compiling takes about a minute and saves a share of every step; below this much work (in FLOP) it does not repay.
-COMPILE_BREAK_EVEN = {"cpu": 1e14, "cuda": 1e16}
+COMPILE_BREAK_EVEN = {"cpu": 5e14, "cuda": 1e16}
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")

@@ -76,7 +76,7 @@ def test_a_file_saved_on_windows_reads_like_a_clean_one(tmp_path, encoding):
 )
 def test_a_mistake_is_named(word, message):
     with pytest.raises(UserError, match=message):
-        load(word)
+        load(word).resolve(train_rows=1)
 
 
 @pytest.mark.parametrize(

@@ -64,7 +64,7 @@ def _remote(address: str, request: Callable[[Any, str], Result]) -> Result:
     try:
         files, path = fsspec.core.url_to_fs(address)  # fsspec keeps one connection pool for each process
     except (ImportError, ValueError, TypeError) as error:
-        raise UserError(f"Cannot open {address} ({error}). For S3 and HTTP: pip install 'icvit[remote]'") from error
+        raise UserError(f"Cannot open {address} ({error}). For S3 and HTTP: pip install aiohttp s3fs") from error
     pauses = iter(RETRY_SECONDS)
     while True:
         try:

@@ -60,7 +60,7 @@ def file_name(source: int) -> str:
 
 
 def write(weights: Weights, folder: Path) -> None:
-    require(importlib.util.find_spec("onnxscript"), "--format onnx needs onnxscript: pip install 'icvit[onnx]'")
+    require(importlib.util.find_spec("onnxscript"), "--format onnx needs onnxscript: pip install onnx onnxscript")
     model, vit = weights.model(), weights.description.backbone
     # No axis that should stay free may be 1 long in the example, or as long as another.
     if isinstance(model, ViT):

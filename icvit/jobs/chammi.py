@@ -23,6 +23,7 @@ from icvit.evaluation.chammi import Tasks, summarize
 from icvit.evaluation.config import EvalConfig
 from icvit.evaluation.encoder import Encoder
 from icvit.evaluation.features import Features
+from icvit.files import Addresses, each_address
 from icvit.jobs.encoders import open_encoder
 from icvit.jobs.scores import about_weights, save_result, scores_folder
 from icvit.jobs.sources import open_sources
@@ -33,13 +34,14 @@ Scores = dict[str, dict[str, Any]]  # by `source/task`
 
 def evaluate_chammi(
     *settings: str,
-    data: Sequence[str | Path],
-    weights: Sequence[str | Path] = (),
+    data: Addresses,
+    weights: Addresses = (),
     features: str | Path | None = None,
     out: str | Path | None = None,
     channels: Sequence[str] | None = None,
 ) -> list[dict[str, Any]]:
     """One result for each of `weights`, or one for the folder of `features`. The official files go to `out`."""
+    data, weights = each_address(data), each_address(weights)
     require(bool(weights) != bool(features), "eval chammi scores either --weights or --features. Give one of them.")
     require(weights or not channels, "--channels needs --weights: a feature file does not say which channels it has.")
     config = configs.load(EvalConfig, ["chammi", *settings])
@@ -58,9 +60,9 @@ def evaluate_chammi(
         return results
 
 
-def _score_features(folder: Path, data: Sequence[str | Path], config: EvalConfig, out: Path | None) -> dict[str, Any]:
+def _score_features(folder: Path, data: Sequence[str], config: EvalConfig, out: Path | None) -> dict[str, Any]:
     root = Path(data[0]).expanduser()
-    if len(data) == 1 and "://" not in str(data[0]) and not any(root.glob(f"*/{MANIFEST}")):
+    if len(data) == 1 and "://" not in data[0] and not any(root.glob(f"*/{MANIFEST}")):
         tasks = _checked([Tasks.of(name, chammi_files.read_metadata(root, name)) for name in PARTS])
     else:
         tasks = _checked([Tasks.of(source.name, source.table()) for source in _open_shards(data)])
@@ -90,9 +92,9 @@ def _score_weights(
     return result
 
 
-def _open_shards(data: Sequence[str | Path]) -> list[Source]:
+def _open_shards(data: Addresses) -> list[Source]:
     """Allen, HPA and CP."""
-    found = {source.name: source for source in open_sources([str(address) for address in data])}
+    found = {source.name: source for source in open_sources(data)}
     missing = [name for name in PARTS if name not in found]
     require(
         not missing,

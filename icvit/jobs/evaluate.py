@@ -17,6 +17,7 @@ from icvit.evaluation.accuracy import accuracy
 from icvit.evaluation.config import EvalConfig, Split
 from icvit.evaluation.features import Features
 from icvit.evaluation.subsets import subsets
+from icvit.files import Addresses, each_address
 from icvit.jobs.encoders import open_encoder
 from icvit.jobs.scores import about_weights, save_result
 from icvit.jobs.sources import open_sources
@@ -33,8 +34,8 @@ PROTOCOLS = {
 def evaluate(
     protocol: str,
     *settings: str,
-    weights: Sequence[str | Path],
-    data: Sequence[str | Path],
+    weights: Addresses,
+    data: Addresses,
     split: Split = "test",
     channels: Sequence[str] | None = None,
 ) -> list[dict[str, Any]]:
@@ -46,12 +47,12 @@ def evaluate(
     partial = config.partial if not channels and protocol != "subsets" else None
     device, results = hardware.pick_device(), []
     with distributed.process_group(device):
-        sources = open_sources([str(address) for address in data])
+        sources = open_sources(data)
         for source in sources:
             source.channel_indices(partial)  # a wrong name should not wait for the first score
             if (skipped := Path(source.address) / SKIPPED).exists():
                 say(f"{source.name} lacks the images listed in {skipped}, and is scored without them.")
-        for loaded in [load_weights(address) for address in weights]:
+        for loaded in [load_weights(address) for address in each_address(weights)]:
             for source in sources:
                 result = _score(protocol, loaded, source, channels, split, config, device)
                 if partial:

@@ -20,6 +20,7 @@ from icvit.errors import require
 from icvit.evaluation.accuracy import score_rows
 from icvit.evaluation.config import EmbedConfig
 from icvit.evaluation.encoder import Encoder
+from icvit.files import Addresses
 from icvit.jobs.runs import RunRequest, announce, batch_layout, take_architecture
 from icvit.jobs.train import train
 from icvit.tasks.supervised import Supervised
@@ -29,7 +30,7 @@ from icvit.weights.store import Weights, header
 from icvit.weights.transfer import load_into_channel_vit
 
 
-def finetune(*settings: str, data: Sequence[str | Path], out: str | Path, weights: str | Path | None = None) -> Path:
+def finetune(*settings: str, data: Addresses, out: str | Path, weights: str | Path | None = None) -> Path:
     """Start or resume the run in `out`. `settings` are presets, YAML files and `key=value` pairs."""
     device = hardware.pick_device()
     with distributed.process_group(device):
@@ -44,7 +45,7 @@ def finetune(*settings: str, data: Sequence[str | Path], out: str | Path, weight
 
 
 def rehearse(
-    *settings: str, data: Sequence[str | Path], out: str | Path, weights: str | Path | None = None
+    *settings: str, data: Addresses, out: str | Path, weights: str | Path | None = None
 ) -> RunRequest[FinetuneConfig]:
     """Raise the mistakes that `finetune` would, without training or writing."""
     request = RunRequest(FinetuneConfig, settings, data, out, weights, _resolve)

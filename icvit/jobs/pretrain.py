@@ -17,6 +17,7 @@ from icvit.errors import require
 from icvit.evaluation.config import EmbedConfig
 from icvit.evaluation.encoder import Encoder
 from icvit.evaluation.monitor import KnnMonitor
+from icvit.files import Addresses
 from icvit.jobs.runs import RunRequest, announce, batch_layout, take_architecture
 from icvit.jobs.train import train
 from icvit.models.vit import ViT
@@ -31,7 +32,7 @@ HEAD_WARMUP = 0.1
 MONITOR_PLANES_PER_IMAGE = 0.1  # keeps the running k-NN to a few percent of a run's time
 
 
-def pretrain(*settings: str, data: Sequence[str | Path], out: str | Path, weights: str | Path | None = None) -> Path:
+def pretrain(*settings: str, data: Addresses, out: str | Path, weights: str | Path | None = None) -> Path:
     """Start or resume the run in `out`. `settings` are presets, YAML files and `key=value` pairs."""
     device = hardware.pick_device()
     with distributed.process_group(device):
@@ -42,7 +43,7 @@ def pretrain(*settings: str, data: Sequence[str | Path], out: str | Path, weight
 
 
 def rehearse(
-    *settings: str, data: Sequence[str | Path], out: str | Path, weights: str | Path | None = None
+    *settings: str, data: Addresses, out: str | Path, weights: str | Path | None = None
 ) -> RunRequest[PretrainConfig]:
     """Raise the mistakes that `pretrain` would, without training or writing."""
     request = RunRequest(PretrainConfig, settings, data, out, weights, _resolve)
@@ -76,6 +77,7 @@ def _train(request: RunRequest[PretrainConfig], device: torch.device) -> None:
     recipe = {
         "job": "pretrain",
         "objective": _objective(config),
+        "start": Path(start.address).name if start else "scratch",
         "steps": config.steps,
         "batch_size": config.batch_size,
     }

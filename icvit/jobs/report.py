@@ -11,7 +11,7 @@ from icvit.console import say
 from icvit.data.shards import Source
 from icvit.errors import UserError, require
 from icvit.evaluation.config import EmbedConfig, InputConfig
-from icvit.files import write_text
+from icvit.files import Addresses, write_text
 from icvit.jobs.encoders import open_encoder
 from icvit.jobs.inspect_run import inspect_run
 from icvit.jobs.saved_scores import saved_scores
@@ -25,15 +25,13 @@ from icvit.weights.store import Weights, load_weights
 MAX_SOURCES = 6  # of a run's own that are pictured
 
 
-def report(
-    *runs: str | Path, out: str | Path, data: str | Path | Sequence[str | Path] = (), size: int | None = None
-) -> Path:
+def report(*runs: str | Path, out: str | Path, data: Addresses = (), size: int | None = None) -> Path:
     """Write the page `out`. Its pictures are of `data`, or else of each run's own, at `size` pixels if given."""
     out = Path(out).expanduser()
     require(runs, "Name at least one run.")
     require(out.suffix.lower() in (".html", ".htm"), f"--out {out} must end in .html.")
     require(not out.exists() or _is_report(out), f"{out} exists and icvit did not write it. Choose another --out.")
-    sources = open_sources([str(address) for address in ([data] if isinstance(data, str | Path) else data)])
+    sources = open_sources(data)
     subjects = [_subject(name, address, sources, size) for name, address in _named(runs).items()]
     write_text(out, render(subjects))
     for subject in subjects:
@@ -48,7 +46,7 @@ def _is_report(path: Path) -> bool:
         return file.read(len(SIGNATURE)) == SIGNATURE
 
 
-def _named(runs: Sequence[str | Path]) -> dict[str, str]:
+def _named(runs: Addresses) -> dict[str, str]:
     """By the last part of their paths, where that tells them apart."""
     addresses = list(dict.fromkeys(map(str, runs)))
     short = [Path(os.path.abspath(address)).name for address in addresses]  # noqa: PTH100 (links keep their names)

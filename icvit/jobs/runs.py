@@ -13,6 +13,7 @@ from icvit.console import say
 from icvit.data.damage import Blanking, DamageLog
 from icvit.data.shards import Source
 from icvit.errors import require
+from icvit.files import Addresses
 from icvit.jobs.sources import open_sources
 from icvit.training.config import TrainingConfig
 from icvit.training.run import Run
@@ -35,7 +36,7 @@ class RunRequest(Generic[Config]):
         self,
         schema: type[Config],
         words: Sequence[str],
-        data: Sequence[str | Path],
+        data: Addresses,
         out: str | Path,
         weights: str | Path | None,
         resolve: Callable[[Config, "RunRequest[Config]"], None],
@@ -44,7 +45,7 @@ class RunRequest(Generic[Config]):
         self.settings, self.run = configs.gather(schema, words), Run(Path(out).expanduser())
         requested = configs.build(schema, self.settings)  # a typo should not wait for the data to be packed
         require_installed(requested.sinks)
-        self.sources = open_sources([str(address) for address in data])
+        self.sources = open_sources(data)
         self.start = load_weights(weights) if weights else None
         self.record: dict[str, Any] = {
             "job": schema.section,

@@ -1,6 +1,5 @@
 """Opening whatever the user names as data."""
 
-from collections.abc import Sequence
 from pathlib import Path
 
 from filelock import FileLock
@@ -13,13 +12,13 @@ from icvit.data.packing.options import Options
 from icvit.data.packing.pack import STAGING, pack
 from icvit.data.shards import FORMAT_VERSION, MANIFEST, Source
 from icvit.errors import UserError, require
-from icvit.files import cache_folder
+from icvit.files import Addresses, cache_folder, each_address
 
 
-def open_sources(addresses: Sequence[str]) -> list[Source]:
+def open_sources(addresses: Addresses) -> list[Source]:
     """The sources at `addresses`: shard folders, folders of them, or images, which are packed into the cache."""
     sources: list[Source] = []
-    for address in addresses:
+    for address in each_address(addresses):
         path = Path(address).expanduser()
         for source in _open_remote(address) if storage.is_remote(address) else open_shards(path) or [_cached(path)]:
             taken = {earlier.name for earlier in sources}

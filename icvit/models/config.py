@@ -30,7 +30,6 @@ class ViTConfig:
             self.width % self.heads == 0,
             f"model.width ({self.width}) must be a multiple of model.heads ({self.heads}).",
         )
-        self.grid(self.image_size, "model.image_size")
 
     def grid(self, size: int, key: str) -> int:
         """Patches along a side of `size` pixels, which the user set as `key`."""

@@ -1,6 +1,5 @@
 """The one function that picks the attention kernel."""
 
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor

@@ -1,7 +1,7 @@
 # A complete recipe for a laptop CPU, chosen on validation rows. docs/pretraining.md has its measured scores.
 model: {width: 128, depth: 4, heads: 4, patch_size: 8, image_size: 64}
 pretrain:
-  steps: 3000
+  steps: 2500
   batch_size: 32
   drop_path: 0
   optimizer: {kind: muon, lr: 2.0e-3, layer_decay: 1.0, patch_lr: 1.0}

@@ -66,8 +66,8 @@ class PretrainConfig(TrainingConfig):
 
     def resolve(self, train_rows: int) -> None:
         super().resolve(train_rows)
+        side = self.model.grid(self.model.image_size, "model.image_size")  # only now is the weights' patch size known
         if self.crops.local_size is None:
-            side = self.model.image_size // self.model.patch_size
             self.crops.local_size = max(1, round(side * 3 / 7)) * self.model.patch_size
         self.model.grid(self.crops.local_size, "crops.local_size")
         require(

@@ -87,6 +87,7 @@ class FinetuneConfig(ChannelViTConfig, TrainingConfig):
         )
 
     def resolve(self, train_rows: int) -> None:
+        self.model.grid(self.model.image_size, "model.image_size")
         each_epoch = self.eval_every is None
         super().resolve(train_rows)
         if each_epoch:

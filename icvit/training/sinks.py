@@ -15,7 +15,7 @@ Log = Callable[[dict[str, float]], None]
 
 def require_installed(sinks: Sequence[str]) -> None:
     for name in sinks:
-        require(find_spec(name), f"sinks={name} needs a package: pip install 'icvit[{name}]'")
+        require(find_spec(name), f"sinks={name} needs a package: pip install {name}")
 
 
 @contextmanager

@@ -39,7 +39,7 @@ def _raster(folder: Path, part: str) -> Raster:
     try:
         import zarr
     except ImportError:
-        raise UserError("OME-Zarr needs zarr. Run: pip install 'icvit[zarr]'") from None
+        raise UserError("OME-Zarr needs zarr. Run: pip install zarr") from None
     attributes = _attributes(folder)
     pyramid = attributes["multiscales"][0]
     array = zarr.open_array(_below(folder, pyramid["datasets"][0]["path"]), mode="r")

@@ -57,7 +57,7 @@ def open_jpeg2000(path: Path) -> Iterator[list[Raster]]:
     try:
         import rasterio
     except ImportError:
-        raise UserError("JPEG 2000 needs rasterio. Run: pip install 'icvit[geo]'") from None
+        raise UserError("JPEG 2000 needs rasterio. Run: pip install rasterio") from None
     with (
         warnings.catch_warnings(action="ignore", category=rasterio.errors.NotGeoreferencedWarning),
         rasterio.Env(GDAL_CACHEMAX=2**26),

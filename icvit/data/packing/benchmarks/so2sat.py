@@ -83,5 +83,5 @@ def _h5py() -> Any:
     try:
         import h5py
     except ImportError:
-        raise UserError("So2Sat needs h5py. Run: pip install 'icvit[hdf5]'") from None
+        raise UserError("So2Sat needs h5py. Run: pip install h5py") from None
     return h5py
