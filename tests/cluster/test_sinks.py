@@ -39,6 +39,6 @@ def test_wandb_gets_the_same_rows_offline(data, tmp_path):
 
 def test_a_sink_that_is_not_installed_is_named_before_anything_is_written(data, tmp_path, monkeypatch):
     monkeypatch.setattr(sinks, "find_spec", lambda name: None)
-    with pytest.raises(UserError, match=r"pip install 'icvit\[wandb\]'"):
+    with pytest.raises(UserError, match="pip install wandb"):
         pretrain(*MICRO, "sinks=wandb", data=data, out=tmp_path / "run")
     assert not (tmp_path / "run").exists()
