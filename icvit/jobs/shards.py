@@ -1,5 +1,6 @@
 """`icvit shards`: images in, a shard folder out."""
 
+import shutil
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -12,7 +13,7 @@ from icvit.data.packing.benchmarks import FORMATS
 from icvit.data.packing.entries import Entry
 from icvit.data.packing.listings import grouped, list_source
 from icvit.data.packing.options import SPLITS, Options, parse_channels, parse_reduce, parse_split
-from icvit.data.packing.pack import pack
+from icvit.data.packing.pack import STAGING, pack
 from icvit.data.shards import MANIFEST, Source
 from icvit.errors import UserError, require, suggest
 
@@ -79,7 +80,10 @@ def shards(
         if not part:
             return pack_into(out, grouped(entries, group))
         require(not (out / MANIFEST).exists(), f"{out} holds another set. Choose another --out.")
+        if not (out / part / MANIFEST).exists():  # the sources packed so far must not pass for all of them
+            (out / STAGING).mkdir(parents=True, exist_ok=True)
         sources.append(pack_into(out / part, grouped(entries, group)))
+    shutil.rmtree(out / STAGING, ignore_errors=True)
     return sources
 
 

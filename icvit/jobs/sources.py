@@ -48,7 +48,12 @@ def _open_remote(address: str) -> list[Source]:
     address = address.rstrip("/")
     if storage.exists(f"{address}/{MANIFEST}"):
         return [_checked(Source(address))]
-    folders = [folder for folder in storage.subfolders(address) if storage.exists(f"{folder}/{MANIFEST}")]
+    folders = []
+    for folder in storage.subfolders(address):
+        if storage.exists(f"{folder}/{MANIFEST}"):
+            folders.append(folder)
+        elif f"{folder}/index" in storage.subfolders(folder):
+            raise UserError(f"{folder} has no {MANIFEST}, so its copying did not finish. Copy it again.")
     require(folders, f"{address} has no {MANIFEST}. Check the address: remote data must be packed by `icvit shards`.")
     return [_checked(Source(folder)) for folder in folders]
 

@@ -10,6 +10,7 @@ from downloads import read_csv, write_csv
 from PIL import Image
 
 from icvit.data.packing.benchmarks.jumpcp import draw_splits
+from icvit.data.packing.survey import survey
 from icvit.errors import UserError
 from icvit.jobs.shards import shards
 from icvit.jobs.sources import open_sources
@@ -50,6 +51,24 @@ def test_chammi_tapes_are_cut_into_channels_and_only_train_rows_are_train():
         assert column(source, "id") == [row["file_path"] for row in rows]
         assert column(source, "split") == ["train" if row["train_test_split"] == "Train" else "test" for row in rows]
     assert set(column(sources[2], "meta.Plate")) == {"00", "01"}
+
+
+def test_the_first_sources_of_an_interrupted_pack_do_not_pass_for_all():
+    def interrupted(entries, *arguments):
+        if entries[0].id.startswith("HPA"):
+            raise KeyboardInterrupt
+        return survey(entries, *arguments)
+
+    downloads.write_chammi(ROOT)
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr("icvit.data.packing.pack.survey", interrupted)
+        pack("chammi")
+    with pytest.raises(UserError, match="did not finish"):
+        open_sources("out")
+    pack("chammi")
+    with pytest.raises(UserError, match="another --seed"):
+        pack("chammi", seed=1)
+    assert len(open_sources("out")) == 3
 
 
 @pytest.mark.parametrize(

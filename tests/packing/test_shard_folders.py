@@ -179,6 +179,10 @@ def test_images_are_cached_until_they_change(folder, save, capsys):
 def test_a_folder_of_shard_folders_gives_each(folder, pack):
     pack("set", "all/b"), pack("set/test", "all/a")
     assert [(source.name, source.count()) for source in open_sources(["all"])] == [("a", 4), ("b", 16)]
+    Path("all/b/manifest.json").unlink()
+    for address in ("all", Path("all").absolute().as_uri()):
+        with pytest.raises(UserError, match=r"all/b has no manifest\.json"):
+            open_sources(address)
 
 
 def test_the_four_real_sets_pack(real_data):
