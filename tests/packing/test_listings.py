@@ -127,9 +127,31 @@ def test_folders_give_labels_and_splits_and_clutter_is_passed_over(save, pack):
         pack("set")
 
 
-def test_a_folder_with_a_manifest_follows_it(table, pack):
+@pytest.mark.parametrize("form", ["{}_images", "{}2017", "{}Set"])
+def test_splits_in_longer_names_are_not_taken_for_labels(form, save, pack):
+    for split in ("train", "test"):
+        save(f"set/{form.format(split)}/cat/a.tif")
+    with pytest.raises(UserError, match="Rename them to test and train"):
+        pack("set")
+
+
+def test_a_class_may_have_a_split_in_its_name_and_a_split_folder_may_repeat(save, pack):
+    for path in ("a/bullet train/1.tif", "a/test tube/2.tif", "b/test/test/cat/1.tif", "b/train/train/cat/2.tif"):
+        save(path)
+    assert column(pack("a"), "label") == ["bullet train", "test tube"]
+    assert column(pack("b"), "label") == ["cat", "cat"]
+
+
+def test_a_group_column_with_gaps_is_pointed_out(table, pack, capsys):
+    pack(table("path,group\nim/b.tif,plate1\nim/c.tif,"))
+    assert "`group` is empty in 1 rows" in capsys.readouterr().err
+
+
+def test_a_folder_with_a_manifest_follows_it(table, pack, capsys):
     shutil.move(table(CLEAN), "manifest.csv")
     assert column(pack("."), "split") == ["train", "val", "test"]
+    assert column(pack(".", pattern="none"), "split") == ["train"] * 3
+    assert "passes over manifest.csv" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(

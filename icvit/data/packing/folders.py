@@ -4,8 +4,8 @@ import itertools
 import os
 import re
 import unicodedata
-from collections import Counter
-from collections.abc import Callable, Iterator
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
 
@@ -136,6 +136,8 @@ def _labelled(folder: Path, found: list[tuple[str, Entry]]) -> list[Entry]:
     if 0 < len(outside) < len(found):
         raise UserError(f"{folder} has train, val or test folders, but {outside[0]} is in none. Move it into one.")
     trees = [names for _, names in places.values() if names]
+    if outside:
+        _check_no_split_in_longer_names(folder, {name for names in trees for name in names})
     level = len(list(itertools.takewhile(lambda names: len(set(names)) == 1, zip(*trees, strict=False))))
     entries = []
     for path, entry in found:
@@ -147,7 +149,20 @@ def _labelled(folder: Path, found: list[tuple[str, Entry]]) -> list[Entry]:
 def _place(parent: str) -> tuple[str | None, list[str]]:
     """The split that a folder lies in, and the other names on the way to it."""
     names = [unicodedata.normalize("NFC", name) for name in parent.split("/") if name]
-    for index, name in enumerate(names):
-        if split := split_named(name):
-            return split, names[:index] + names[index + 1 :]
-    return None, names
+    split = next(filter(None, map(split_named, names)), None)
+    return split, [name for name in names if not split or split_named(name) != split]  # archives unpack to test/test
+
+
+def _check_no_split_in_longer_names(folder: Path, names: Iterable[str]) -> None:
+    """train_images and test_images would be two classes of train."""
+    alike: dict[tuple[str, str], dict[str, str]] = defaultdict(dict)
+    for name in sorted(names):
+        for word in re.finditer("[A-Z]?[a-z]+|[A-Z]+", name):
+            if split := split_named(word[0]):
+                alike[name[: word.start()], name[word.end() :]][split] = name
+    for named in alike.values():
+        require(
+            len(named) < 2,
+            f"{folder} has the folders {' and '.join(named.values())}, which would be labels and not splits. "
+            f"Rename them to {' and '.join(named)}, or list the images in a manifest.",
+        )

@@ -17,9 +17,9 @@ def list_source(
 ) -> list[Entry]:
     require(source.exists(), f"{source} does not exist. Name an image, a folder or a CSV manifest.")
     require(source.suffix.lower() not in (".xlsx", ".xls", ".ods"), f"{source} is a workbook. Save it as 'CSV UTF-8'.")
-    if not pattern and (source / "manifest.csv").is_file():  # without its splits, test images would go to train
-        source = source / "manifest.csv"
-        say(f"Following {source}.")
+    if (manifest := source / "manifest.csv").is_file():  # without its splits, test images would go to train
+        say(f"--pattern passes over {manifest}, with its labels and splits." if pattern else f"Following {manifest}.")
+        source = source if pattern else manifest
     if source.is_dir() and (benchmark := recognise(source)):  # as a plain folder, its test images would too
         raise UserError(f"{source} is a download of {benchmark}. Pack it with `icvit shards --format {benchmark}`.")
     is_table = source.is_file() and source.suffix.lower() in TABLE_SUFFIXES

@@ -7,6 +7,7 @@ import unicodedata
 import urllib.parse
 from pathlib import Path
 
+from icvit.console import say
 from icvit.data.packing.entries import Entry
 from icvit.data.packing.options import SPLITS
 from icvit.data.packing.origins import File
@@ -39,6 +40,8 @@ def list_table(table: Path, centres: bool = False, remap: str | None = None) -> 
             raise UserError(f"{table}, line {line}: {error}") from None
     require(entries, f"{table} lists no images. Add a row for each below the header.")
     _check_split_column(table, entries)
+    if 0 < (alone := sum(entry.group is None for entry in entries)) < len(entries):  # as merged cells are saved
+        say(f"{table}: `group` is empty in {alone:,} rows, so each of their images is a group of its own.")
     return entries
 
 
