@@ -9,7 +9,7 @@ from icvit.console import say
 from icvit.errors import require, suggest
 from icvit.exporting import to_onnx, to_timm, to_transformers
 from icvit.exporting.card import model_card
-from icvit.jobs.saved_scores import saved_scores
+from icvit.jobs.scores import saved_scores
 from icvit.training.run import Run
 from icvit.weights.sidecar import SIDECAR, read_sidecar, write_sidecar
 from icvit.weights.store import Weights, load_weights

@@ -14,7 +14,7 @@ from icvit.evaluation.config import EmbedConfig, InputConfig
 from icvit.files import Addresses, write_text
 from icvit.jobs.encoders import open_encoder
 from icvit.jobs.inspect_run import inspect_run
-from icvit.jobs.saved_scores import saved_scores
+from icvit.jobs.scores import saved_scores
 from icvit.jobs.sources import open_sources
 from icvit.reporting.page import SIGNATURE, Subject, render
 from icvit.reporting.portrait import Portrait, portray

@@ -103,11 +103,13 @@ def test_a_matrix_too_large_to_read_is_a_picture():
     assert matrix.uri.startswith("data:image/png") and not matrix.cells
 
 
-def test_stale_scores_and_moved_data_are_left_out(raw, tmp_path):
+def test_stale_scores_the_users_own_files_and_moved_data_are_left_out(raw, tmp_path):
     source = pack_arrays(tmp_path / "cells", raw[:, :1], ["dna"])
     run = icvit.pretrain(*MICRO, "steps=0", data=[source.address], out=tmp_path / "run")
     (run / "scores").mkdir()
-    (run / "scores" / "old.json").write_text(json.dumps({"weights_fingerprint": "earlier", "accuracy": 0.123}))
+    old = {"format_version": 1, "weights_fingerprint": "earlier"}
+    for name, score in {"old": old, "own": {"weights_fingerprint": load_weights(run).fingerprint}}.items():
+        (run / "scores" / f"{name}.json").write_text(json.dumps(score | {"accuracy": 0.123}))
     moved = shutil.move(source.address, tmp_path / "moved")
     page = icvit.report(run, out=tmp_path / "r.html").read_text()
     assert "12.3%" not in page and "shards have moved" in page and "Patch PCA" not in page
