@@ -15,14 +15,6 @@ def in_scratch_folder(tmp_path, monkeypatch):
 
 
 @pytest.fixture
-def real_data():
-    folder = Path(__file__).parents[3] / "shared" / "data"
-    if not folder.is_dir():
-        pytest.skip("needs ../shared/data")
-    return folder
-
-
-@pytest.fixture
 def pack():
     """`shards` in this process, into a new folder unless one is named."""
     numbers = itertools.count()

@@ -10,6 +10,7 @@ import pytest
 import tifffile
 from numpy.testing import assert_allclose, assert_array_equal
 from PIL import Image
+from support import REAL_DATA, needs_real_data
 
 from icvit.data.packing import arrays
 from icvit.errors import UserError
@@ -19,8 +20,9 @@ def nodata_tag(text):
     return [(42113, "s", 0, text, True)]
 
 
-def test_real_samples_have_their_known_channels_and_means(real_data, pack):
-    folder = real_data / "formats"
+@needs_real_data
+def test_real_samples_have_their_known_channels_and_means(pack):
+    folder = REAL_DATA / "formats"
     rows = list(csv.DictReader((folder / "expected.csv").read_text().splitlines()))
     assert len(rows) == 14
     for row in rows:

@@ -12,6 +12,7 @@ import pytest
 from filelock import FileLock
 from numpy.testing import assert_allclose, assert_array_equal
 from PIL import Image
+from support import REAL_DATA, needs_real_data
 
 from icvit.data.packing import pack as packing
 from icvit.errors import UserError
@@ -185,9 +186,10 @@ def test_a_folder_of_shard_folders_gives_each(folder, pack):
             open_sources(address)
 
 
-def test_the_four_real_sets_pack(real_data):
+@needs_real_data
+def test_the_four_real_sets_pack():
     counts = {"eurosat_ms": (200, 13), "eurosat_rgb": (1600, 3), "bbbc048": (891, 3), "yeast": (735, 2)}
-    sources = [shards(real_data / name / "manifest.csv", name, workers=0) for name in counts]
+    sources = [shards(REAL_DATA / name / "manifest.csv", name, workers=0) for name in counts]
     assert {source.name: (source.count(), len(source.channel_names)) for source in sources} == counts
 
 

@@ -43,7 +43,7 @@ def list_folder(folder: Path, pattern: str | None = None) -> list[Entry]:
 
 
 def _image_paths(folder: Path) -> list[str]:
-    paths = sorted(_walk(folder, "", frozenset()), key=_natural_order)
+    paths = sorted(_walk(folder, "", frozenset()), key=natural_order)
     paths = _passing_over(paths, THUMBNAIL.search, "thumbnails")
     paths = _passing_over(paths, lambda path: path.lower().endswith(OTHER_FORMATS), "files in other formats")
     require(paths, f"{folder} holds no images. icvit reads {', '.join(IMAGE_SUFFIXES)} and OME-Zarr.")
@@ -73,7 +73,7 @@ def _walk(folder: Path, prefix: str, above: frozenset[Path]) -> Iterator[str]:
                 yield prefix + child.name
 
 
-def _natural_order(text: str) -> list[str | int]:
+def natural_order(text: str) -> list[str | int]:
     """ch2 before ch10."""
     return [int(part) if index % 2 else part for index, part in enumerate(re.split(r"(\d+)", text))]
 
@@ -116,7 +116,7 @@ def _grouped(folder: Path, paths: list[str], pattern: str) -> list[tuple[str, En
     usual = {channel for channel, count in counts.items() if 2 * count >= len(images)}
     found = []
     for key, image in images.items():
-        channels = sorted(image, key=_natural_order)
+        channels = sorted(image, key=natural_order)
         files, missing = [image[channel].string for channel in channels], sorted(usual - image.keys())
         entry = Entry(
             id=";".join(files),

@@ -1,13 +1,14 @@
 """OME-Zarr images and plates, at full resolution."""
 
 import json
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from icvit.data.packing.raster import Raster, check_decodable
-from icvit.errors import UserError, require
+from icvit.errors import require
 
 AXES = {"t": "T", "c": "C", "z": "Z", "y": "Y", "x": "X"}
 
@@ -36,10 +37,9 @@ def open_zarr(folder: Path) -> list[Raster]:
 
 
 def _raster(folder: Path, part: str) -> Raster:
-    try:
-        import zarr
-    except ImportError:
-        raise UserError("OME-Zarr needs zarr. Run: pip install zarr") from None
+    require(find_spec("zarr"), "OME-Zarr needs zarr. Run: pip install zarr")
+    import zarr
+
     attributes = _attributes(folder)
     pyramid = attributes["multiscales"][0]
     array = zarr.open_array(_below(folder, pyramid["datasets"][0]["path"]), mode="r")

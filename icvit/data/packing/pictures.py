@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from importlib.util import find_spec
 from pathlib import Path
 
 import imagecodecs
@@ -11,7 +12,7 @@ from PIL.JpegImagePlugin import JpegImageFile
 from PIL.PngImagePlugin import PngImageFile
 
 from icvit.data.packing.raster import Raster, Selection, check_decodable
-from icvit.errors import UserError, require
+from icvit.errors import require
 
 PNG_PLANES = {0: 1, 2: 3, 3: 1, 4: 2, 6: 4}  # by colour type
 
@@ -54,10 +55,9 @@ def open_jpeg(path: Path) -> list[Raster]:
 @contextmanager
 def open_jpeg2000(path: Path) -> Iterator[list[Raster]]:
     """Through GDAL, which can decode a window of a Sentinel-2 band without the rest."""
-    try:
-        import rasterio
-    except ImportError:
-        raise UserError("JPEG 2000 needs rasterio. Run: pip install rasterio") from None
+    require(find_spec("rasterio"), "JPEG 2000 needs rasterio. Run: pip install rasterio")
+    import rasterio
+
     with (
         warnings.catch_warnings(action="ignore", category=rasterio.errors.NotGeoreferencedWarning),
         rasterio.Env(GDAL_CACHEMAX=2**26),

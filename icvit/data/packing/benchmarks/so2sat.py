@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,7 @@ from icvit.data.packing.benchmarks.downloads import expect
 from icvit.data.packing.entries import Entry
 from icvit.data.packing.origins import File, blaming
 from icvit.data.packing.raster import Raster, Selection
-from icvit.errors import UserError, require
+from icvit.errors import require
 
 FILES = {"train": "training.h5", "val": "validation.h5", "test": "testing.h5"}
 SENSORS = {
@@ -47,11 +48,12 @@ class Patch:
         yield [Raster("YXC", (*self.sides, len(CHANNELS)), np.dtype("float32"), self._read)]
 
     def _read(self, selection: Selection) -> np.ndarray:
-        with _h5py().File(self.path, "r", locking=False) as file:
+        with _open(self.path) as file:
             return np.concatenate([file[sensor][self.row] for sensor in SENSORS], -1, dtype=np.float32)[selection]
 
 
 def list_so2sat(root: Path) -> list[tuple[str, list[Entry]]]:
+    require(find_spec("h5py"), "So2Sat needs h5py. Run: pip install h5py")
     advice = f"Name the folder that holds {', '.join(FILES.values())} of version 2; version 1 has no test file."
     paths, entries = {split: expect(root / name, advice).absolute() for split, name in FILES.items()}, []
     for split, path in paths.items():
@@ -65,8 +67,7 @@ def list_so2sat(root: Path) -> list[tuple[str, list[Entry]]]:
 
 def _read_labels(path: Path) -> tuple[list[int], tuple[int, int]]:
     """Each row's class, and the height and width of the patches."""
-    library = _h5py()
-    with blaming(path), library.File(path, "r", locking=False) as file:
+    with blaming(path), _open(path) as file:
         for name in (*SENSORS, "label"):
             require(name in file, f"it has no dataset `{name}`. Download So2Sat LCZ42, version 2.")
         count, sides = len(file["label"]), file["sen1"].shape[1:3]
@@ -79,9 +80,7 @@ def _read_labels(path: Path) -> tuple[list[int], tuple[int, int]]:
         return hot.argmax(axis=1).tolist(), sides
 
 
-def _h5py() -> Any:
-    try:
-        import h5py
-    except ImportError:
-        raise UserError("So2Sat needs h5py. Run: pip install h5py") from None
-    return h5py
+def _open(path: str | Path) -> Any:
+    import h5py
+
+    return h5py.File(path, "r", locking=False)

@@ -13,6 +13,7 @@ from typing import Any
 
 from icvit.data.packing import limits
 from icvit.data.packing.entries import Entry
+from icvit.data.packing.folders import natural_order
 from icvit.data.packing.origins import IMAGE_SUFFIXES, File, blaming
 from icvit.data.packing.raster import Raster
 from icvit.data.packing.splits import split_named
@@ -85,7 +86,7 @@ def _samples(tar: Path) -> dict[str, dict[str, Member]]:
 
 
 def _entry(tar: str, key: str, members: dict[str, Member]) -> Entry:
-    images = sorted((name for name in members if f".{name.lower()}".endswith(IMAGE_SUFFIXES)), key=_natural)
+    images = sorted((name for name in members if f".{name.lower()}".endswith(IMAGE_SUFFIXES)), key=natural_order)
     about = json.loads(members["json"].read(MAX_TEXT_BYTES)) if "json" in members else {}
     cells = {name: _text(value) for name, value in about.items()} if isinstance(about, dict) else {}
     label = members["cls"].read(MAX_TEXT_BYTES).decode().strip() if "cls" in members else cells.pop("label", None)
@@ -109,8 +110,3 @@ def _text(value: Any) -> str:
     if isinstance(value, list):
         return ";".join(map(_text, value))
     return "" if value is None else value if isinstance(value, str) else json.dumps(value)
-
-
-def _natural(name: str) -> list[str]:
-    """So that c2 comes before c10."""
-    return [part.zfill(20) if part.isdigit() else part for part in re.split(r"(\d+)", name)]
