@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
+import torch
 
 from icvit import __version__, distributed, hardware
 from icvit import config as configs
@@ -28,20 +29,34 @@ def embed(
 ) -> Path:
     """Write the features of every row of `data`, in the order of its listing. The same call again resumes."""
     config, out = configs.load(EmbedConfig, settings), Path(out).expanduser()
-    require(out.suffix == ".parquet", f"--out {out} must end in .parquet.")
-    require(not out.exists() or record_in(out), f"{out} exists and icvit did not write it. Choose another --out.")
     device = hardware.pick_device()
     with distributed.process_group(device):
-        loaded, (source, *others) = load_weights(weights), open_sources([str(data)])
-        require(not others, f"{data} holds several sources, whose channels may differ. Embed them one at a time.")
-        encoder, scaling = open_encoder(loaded, source, channels, config, device, self_contained=False)
-        table = PartedTable(out, _record(loaded, encoder, scaling))
+        table, encoder = prepare(config, device, weights, data, out, channels)
         if table.is_whole():
             say(f"{out} already holds these features.")
             return out
+        if out.exists():
+            say(f"{out} holds features of other weights, data or settings. It is replaced once the new ones are whole.")
         _fill(table, encoder)
-    say(f"Wrote {source.count():,} rows to {out}")
+    say(f"Wrote {encoder.source.count():,} rows to {out}")
     return out
+
+
+def prepare(
+    config: EmbedConfig,
+    device: torch.device,
+    weights: str | Path,
+    data: str | Path,
+    out: Path,
+    channels: Sequence[str] | None,
+) -> tuple[PartedTable, Encoder]:
+    """Finds the command's mistakes, and writes nothing to `out`."""
+    require(out.suffix == ".parquet", f"--out {out} must end in .parquet.")
+    require(not out.exists() or record_in(out), f"{out} exists and icvit did not write it. Choose another --out.")
+    loaded, (source, *others) = load_weights(weights), open_sources(data)
+    require(not others, f"{data} holds several sources, whose channels may differ. Embed them one at a time.")
+    encoder, scaling = open_encoder(loaded, source, channels, config, device, self_contained=False)
+    return PartedTable(out, _record(loaded, encoder, scaling)), encoder
 
 
 def _record(weights: Weights, encoder: Encoder, scaling: str) -> dict[str, Any]:

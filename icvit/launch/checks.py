@@ -6,11 +6,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from icvit import config as configs
 from icvit.distributed import BatchLayout
 from icvit.errors import require
 from icvit.evaluation.config import EmbedConfig, EvalConfig
-from icvit.jobs import finetune, pretrain
+from icvit.jobs import embed, finetune, pretrain
+from icvit.jobs.encoders import open_encoder
 from icvit.jobs.runs import RunRequest
 from icvit.jobs.sources import open_sources
 from icvit.launch.sweep import Command
@@ -54,15 +57,16 @@ def _check_training(command: Command, processes: int) -> Checked:
 
 
 def _check_scoring(command: Command) -> Checked:
-    schema = SCORING[command.name]
-    settings = configs.gather(schema, command.arguments["settings"])
-    configs.build(schema, settings)
-    out, features = command.arguments.get("out") or "", command.arguments.get("features")
-    require(features or command.values("weights"), f"{command.name} needs --weights. Give a run or an export.")
-    require(command.name != "embed" or out.endswith(".parquet"), f"--out {out} must end in .parquet.")
-    for address in command.values("weights"):
-        load_weights(address)
-    if not features:  # those come with a benchmark's own folder, and not with shards
-        for source in open_sources(command.values("data")):
-            source.channel_indices(command.arguments.get("channels"))
+    schema, arguments, cpu = SCORING[command.name], command.arguments, torch.device("cpu")
+    settings = configs.gather(schema, arguments["settings"])
+    config, channels = configs.build(schema, settings), arguments["channels"]
+    if command.name == "embed":
+        out = Path(arguments["out"]).expanduser()
+        embed.prepare(config, cpu, arguments["weights"], arguments["data"], out, channels)
+    elif not arguments["features"]:  # those come with a benchmark's own folder, and not with shards
+        require(arguments["weights"], "eval needs --weights. Give a run or an export.")
+        sources = open_sources(arguments["data"])
+        for weights in map(load_weights, arguments["weights"]):
+            for source in sources:
+                open_encoder(weights, source, channels, config, cpu, self_contained=True)
     return Checked(command, settings)

@@ -74,7 +74,7 @@ class Task:
 
         if rank == 0:
             signal.signal(signal.SIGTERM, terminate)
-        if self.command.name == "eval":  # it would start over and run out of time again, so it uses what is left
+        if self.command.name == "eval":  # only its features are kept, so a requeue might never get further
             signal.signal(signal.SIGUSR2, signal.SIG_IGN)
 
     def checkpoint(self) -> submitit.helpers.DelayedSubmission | None:

@@ -87,6 +87,25 @@ def test_mistakes_are_found_before_submitting(dry_run, data, site, words, messag
         dry_run(site, "pretrain", *PRETRAIN, "--data", data[0], "--out", "run", *words)
 
 
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (["embed", "--out", "e.csv"], "must end in .parquet"),
+        (["embed", "--out", "e.parquet", "stats=nowhere"], "stats=nowhere is not"),
+        (["eval", "knn", "input.size=18"], "input.size"),
+        (["eval", "knn", "--channels", "dna,actn"], "Did you mean actin"),
+    ],
+)
+def test_so_are_those_of_embed_and_eval(dry_run, data, pretrained, words, message):
+    with pytest.raises(UserError, match=message):
+        dry_run("nodes: 1", *words, "--weights", pretrained, "--data", data[0])
+
+
+def test_embed_and_eval_can_be_swept_over_weights(dry_run, data, pretrained):
+    for words in (["embed", "--out", "e.parquet"], ["eval", "knn"]):
+        assert "# Job 0" in dry_run("nodes: 1", "--sweep", f"weights={pretrained}", *words, "--data", data[0])
+
+
 def test_a_sweep_makes_an_array_with_an_output_for_each_job(dry_run, data):
     sweeps = ["--sweep", "preset=channelvit,dichavit+dcvit", "--sweep", "seed=0,1,2"]
     script = dry_run("nodes: 1", *sweeps, "finetune", *FINETUNE, "--data", data[0], "--out", "table")
