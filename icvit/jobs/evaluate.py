@@ -21,6 +21,7 @@ from icvit.files import Addresses, each_address
 from icvit.jobs.encoders import open_encoder
 from icvit.jobs.scores import about_weights, save_result
 from icvit.jobs.sources import open_sources
+from icvit.weights.matching import own_source
 from icvit.weights.store import Weights, load_weights
 
 PROTOCOLS = {
@@ -73,6 +74,8 @@ def _score(
     encoder, scaling = open_encoder(weights, source, channels, config, device, self_contained=True)
     own_classifier = protocol == "accuracy" or (protocol == "subsets" and encoder.classes)
     require(not (own_classifier and config.folds), "folds needs a classifier to fit anew. Use it with knn or linear.")
+    if (config.folds or config.fractions) and encoder.classes and own_source(weights.description, source):
+        say(f"Warning: {weights.address} has learned the train labels of {source.name}, which inflates this score.")
     scores = PROTOCOLS[protocol](Features(encoder, weights.fingerprint if config.cache else None), split, config)
     result = {
         "protocol": protocol,
