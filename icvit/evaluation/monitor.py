@@ -15,6 +15,7 @@ from icvit.evaluation.config import KnnConfig
 from icvit.evaluation.encoder import Encoder
 from icvit.evaluation.knn import knn_predict
 from icvit.evaluation.metrics import score
+from icvit.evaluation.partitions import require_several
 
 MAX_SOURCES = 8
 MIN_ROWS, MAX_ROWS = 100, 5000  # of a source
@@ -60,6 +61,7 @@ def _examples(encoder: Encoder, rows: pa.Table, classes: list[str]) -> tuple[Ten
 def _choose_rows(encoder: Encoder, limit: int, seed: int) -> tuple[list[pa.Table], list[str]]:
     tables = train_and_validation(encoder.source, seed)
     classes = classes_of(tables[0])
+    require_several(classes, encoder.source.name)
     class_numbers(tables[1], classes, encoder.source.name)
     rng = generator(seed, Stream.HOLDOUT, 1)
     counts = limit * 2 // 3, limit // 3

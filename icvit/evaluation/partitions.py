@@ -49,11 +49,17 @@ def pose(source: Source, split: Split, config: EvalConfig, chooses: bool) -> Pro
     rows = regrouped(pa.concat_tables(tables, promote_options="default"), config.group, source.name)
     multi_label = is_multi_label(tables[0])
     classes = classes_of(rows if config.folds else tables[0], multi_label)
+    require_several(classes, source.name)
     labels = torch.from_numpy(class_numbers(rows, classes, source.name, multi_label))
     partitions = _folds(rows, config, source.name) if config.folds else [_given(rows, split, config, source.name)]
     if chooses:
         partitions = [with_validation(partition, rows, config.seed, source.name) for partition in partitions]
     return Problem(splits, rows, classes, labels, partitions)
+
+
+def require_several(classes: list[str], source_name: str) -> None:
+    """A lone folder such as images/ labels every row alike, which would score 100%."""
+    require(len(classes) > 1, f"{source_name} has the one class {classes}. Give its images labels that differ.")
 
 
 def regrouped(rows: pa.Table, column: str | None, source_name: str) -> pa.Table:

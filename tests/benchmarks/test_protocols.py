@@ -117,6 +117,15 @@ def test_folds_of_the_rows_that_a_model_was_finetuned_on_are_warned_of(noisy, pr
         assert ("inflates" in capsys.readouterr().err) == warned
 
 
+def test_one_class_does_not_score_100_percent(tmp_path, capsys):
+    images = np.random.default_rng(0).integers(0, 255, (12, 1, 16, 16), np.uint8)
+    data = pack_arrays(tmp_path / "set", images, label=["images"] * 12, split=["train"] * 10 + ["test"] * 2).address
+    run = pretrain(*MICRO, "steps=1", data=data, out=tmp_path / "run")
+    assert "No running k-NN score" in capsys.readouterr().err
+    with pytest.raises(UserError, match="the one class"):
+        evaluate("knn", weights=run, data=data)
+
+
 def test_few_shot_rows_are_nested_and_hold_every_class(noisy):
     problem = pose(noisy, "test", EvalConfig(), chooses=False)
     few, more = (few_shot(problem.partitions[0], problem.rows, fraction, 0).train for fraction in (0.001, 0.5))
