@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from icvit.errors import require
+from icvit.errors import UserError, require
 from icvit.jobs.inspect_shards import inspect_shards, print_shards
 
 WEIGHTS_SUFFIXES = (".safetensors", ".pth", ".pt", ".ckpt", ".bin")
@@ -14,6 +14,8 @@ def inspect(path: str | Path, *, checksums: bool = False, sheet: str | Path | No
     local = Path(path).expanduser()
     is_run = (local / "run.json").is_file()
     if not (is_run or _is_weights(str(path), local)):
+        if record := min(local.glob("*/run.json"), default=None):  # as a sweep leaves them
+            raise UserError(f"{path} is a folder of runs. Name one, such as {record.parent}.")
         return {"kind": "shards", **inspect_shards(path, checksums=checksums, sheet=sheet)}
     require(not (checksums or sheet), f"--checksums and --sheet are for shards, and {path} holds a model.")
     from icvit.jobs.inspect_run import inspect_run

@@ -6,6 +6,7 @@ from typing import Any
 import yaml
 
 from icvit.console import stdout
+from icvit.errors import UserError
 from icvit.training.run import Run
 from icvit.training.status import Status
 
@@ -14,7 +15,7 @@ SHOWN_ERRORS = 3
 
 def inspect_run(folder: Path) -> dict[str, Any]:
     run = Run(folder)
-    record, steps, status = run.record(), yaml.safe_load(run.config_file.read_bytes())["steps"], Status(run)
+    record, steps, status = run.record(), _steps(run), Status(run)
     latest, written = {name: value for row in run.metrics() for name, value in row.items()}, status.read()
     return {
         "path": str(folder),
@@ -31,6 +32,13 @@ def inspect_run(folder: Path) -> dict[str, Any]:
         "errors": status.errors(),
         "metrics": latest,
     }
+
+
+def _steps(run: Run) -> int:
+    try:
+        return int(yaml.safe_load(run.config_file.read_bytes())["steps"])
+    except (yaml.YAMLError, KeyError, TypeError, ValueError) as error:
+        raise UserError(f"{run.config_file} does not give the run's steps. Undo any edits to it.") from error
 
 
 def print_run(report: dict[str, Any]) -> None:

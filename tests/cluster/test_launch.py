@@ -1,5 +1,6 @@
 """`icvit launch` without Slurm: site files, dry runs, sweeps and the local executor."""
 
+import shutil
 import signal
 
 import pytest
@@ -8,6 +9,7 @@ from support import ROOT, assert_same_tensors, final_tensors
 
 from icvit.cli import program
 from icvit.errors import UserError
+from icvit.jobs.inspect import inspect
 from icvit.jobs.inspect_run import inspect_run
 from icvit.launch.site import Site
 from icvit.launch.sweep import Command, expand
@@ -120,6 +122,15 @@ def test_a_sweep_makes_an_array_with_an_output_for_each_job(dry_run, data):
         }
         for value, name in (("[1,2]", "1-2"), ("3", "3"))
     ]
+
+
+def test_inspect_names_a_sweeps_folder_and_a_broken_config(pretrained, tmp_path):
+    run = shutil.copytree(pretrained, tmp_path / "seed-0")
+    with pytest.raises(UserError, match=r"folder of runs.*seed-0"):
+        inspect(tmp_path)
+    (run / "config.yaml").write_text("steps: [")
+    with pytest.raises(UserError, match=r"config\.yaml"):
+        inspect(run)
 
 
 def test_the_local_executor_requeues_on_the_time_warning_and_stages(start, data, unbroken, tmp_path):
