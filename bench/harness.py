@@ -21,7 +21,7 @@ WARMUP_TURNS = 2
 
 
 def serve(step: Callable[[], object], device: torch.device) -> None:
-    """In a contender: take a turn for each line on stdin, and answer with the time of a step and the peak memory so far."""
+    """In a contender: take a turn for each line on stdin, and answer with its times and the peak memory."""
     steps = 10 if device.type == "cuda" else 1  # on a GPU the host runs ahead, as it does in training
     for _ in sys.stdin:
         started = time.perf_counter()
@@ -32,12 +32,8 @@ def serve(step: Callable[[], object], device: torch.device) -> None:
             peak = torch.cuda.max_memory_allocated()
         else:
             peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-        print(
-            json.dumps(
-                {"seconds": (turn := time.perf_counter() - started) / steps, "turn": turn, "peak_gb": peak / 1e9}
-            ),
-            flush=True,
-        )
+        turn = time.perf_counter() - started
+        print(json.dumps({"seconds": turn / steps, "turn": turn, "peak_gb": peak / 1e9}), flush=True)
 
 
 def race(commands: dict[str, list[str]], rounds: int) -> dict[str, dict[str, float]]:

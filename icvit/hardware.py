@@ -116,7 +116,7 @@ def compilable(function: Callable[Arguments, Result]) -> Callable[Arguments, Res
     @functools.cache
     def compiled(shapes: str) -> Callable[Arguments, Result]:
         # One graph per role (teacher, student), crop size and count of kept paths: more than the default allows.
-        torch._dynamo.config.recompile_limit = 64
+        torch._dynamo.config.recompile_limit = 256
         return torch.compile(function, dynamic=None if shapes == "varying" else False, fullgraph=True)
 
     @functools.wraps(function)

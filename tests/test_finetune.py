@@ -50,8 +50,10 @@ def start(request, data, pretrained, tmp_path_factory):
 
 
 @pytest.mark.parametrize("recipe", RECIPES)
-def test_every_recipe_trains_reloads_and_can_overfit_a_batch(start, recipe, tmp_path):
+def test_every_recipe_trains_reloads_and_can_overfit_a_batch(start, recipe, tmp_path, monkeypatch):
     data, weights = start
+    live, initialise = [], Finetuning.__init__
+    monkeypatch.setattr(Finetuning, "__init__", lambda job, *arguments: live.append(job) or initialise(job, *arguments))
     run = finetune(
         *recipe.split(), *BASICS, "keep=last", "eval_every=0", data=data, weights=weights, out=tmp_path / "run"
     )
@@ -61,9 +63,8 @@ def test_every_recipe_trains_reloads_and_can_overfit_a_batch(start, recipe, tmp_
     assert config.model == load_weights(weights).description.backbone
     job = Finetuning(config, open_sources([str(data[0])]), load_weights(weights), CPU)
     stepper = Stepper(job.task, config, CPU, compiled=False)
-    job.task.load_state_dict(final_tensors(run, "task."))
     images, reloaded = torch.randn(2, 3, 16, 16), load_weights(export(run, out=tmp_path / "export")).model()
-    assert torch.equal(reloaded(images, torch.arange(3), 0)[1], job.task.model(images, torch.arange(3), 0)[1])
+    assert torch.equal(reloaded(images, torch.arange(3), 0)[1], live[0].task.model(images, torch.arange(3), 0)[1])
 
     batch = job.batches(next(step for step in range(99) if len(job.batches.plan(step, 0).shown) == 3))
     logits = []
@@ -204,3 +205,22 @@ def test_every_experiment_builds(benchmark, monkeypatch):
         config.resolve(train_rows=1000)
         assert config.steps and config.model.image_size == (32 if benchmark == "so2sat" else 224)
     assert set(map(str, Path("finetune").glob(f"*{benchmark}.yaml"))) < {row[0] for row in words}
+
+
+def test_the_weights_scaling_carries_over_and_overruled_settings_are_named(data, tmp_path, capsys):
+    weights = pretrain(*MICRO, "steps=0", "data.normalize=per-image", data=data[0], out=tmp_path / "weights")
+    run = finetune(*BASICS, "steps=0", "model.depth=9", data=data[0], weights=weights, out=tmp_path / "run")
+    assert load_weights(run).description.normalize == "per-image" and "model.depth=3" in capsys.readouterr().err
+
+
+def test_frozen_protocols_never_validate_on_rows_that_were_finetuned_on(tmp_path):
+    images = np.random.default_rng(0).integers(255, size=(40, 1, 16, 16), dtype=np.uint8)
+    data = pack_arrays(tmp_path / "noise", images, label="ab" * 20).address
+    last = finetune(*MODEL, *BASICS, "keep=last", data=data, out=tmp_path / "last")
+    with pytest.raises(UserError, match="trained on all of its train rows"):
+        evaluate("knn", weights=last, data=data, split="val")
+    best = finetune(*MODEL, *BASICS, "seed=3", data=data, out=tmp_path / "best")
+    with pytest.raises(UserError, match="folds would score"):
+        evaluate("knn", "folds=2", weights=best, data=data)
+    results = [evaluate("knn", f"seed={seed}", weights=best, data=data, split="val")[0] for seed in range(4)]
+    assert all(result["confusion"] == results[3]["confusion"] for result in results)

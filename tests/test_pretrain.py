@@ -3,7 +3,7 @@ import shutil
 import pytest
 import torch
 import yaml
-from support import MICRO, assert_same_tensors, final_tensors, icvit
+from support import MICRO, assert_same_tensors, final_tensors, icvit, pack_stripes
 
 from icvit.errors import UserError
 from icvit.jobs.pretrain import pretrain
@@ -95,3 +95,19 @@ def test_the_learning_rate_rises_from_zero_and_then_follows_torchs_cosine():
 def test_a_mistake_exits_with_2_and_one_message(data, tmp_path):
     done = icvit("pretrain", "tiny", "--data", data[0], "--out", tmp_path / "run", "step=3", code=2)
     assert done.stderr.count("\n") == 1 and "Did you mean steps" in done.stderr and not (tmp_path / "run").exists()
+
+
+def test_accumulation_may_change_on_resuming(data, tmp_path):
+    run = pretrain(*MICRO, "accumulate=4", "checkpoint_every=2", data=data, out=tmp_path)
+    Run(run).checkpoints()[-1].unlink()
+    assert Run(pretrain(*MICRO, data=data, out=run)).last_step() == 4
+
+
+def test_early_fusion_continues_only_on_the_same_channels(tmp_path):
+    first, swapped = (
+        pack_stripes(tmp_path / "".join(names), names, "uint8", (16, 16), 10).address
+        for names in (["a", "b"], ["b", "a"])
+    )
+    fused = pretrain(*MICRO, "steps=0", "channels.mode=fused", data=first, out=tmp_path / "fused")
+    with pytest.raises(UserError, match="fuses the channels a, b"):
+        pretrain(*MICRO, "channels.mode=fused", data=swapped, weights=fused, out=tmp_path / "more")

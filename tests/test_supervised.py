@@ -207,3 +207,10 @@ def test_defocus_is_a_softened_disk_and_holes_are_stored_zeros():
         for top, left in holes:
             image[:, top : top + 10, left : left + 10] = -3
     assert np.array_equal(actual, images) and 0 < (actual == -3).any(axis=(1, 2, 3)).sum() < 12
+
+
+def test_views_of_a_wide_image_are_squares_from_all_over_it(tmp_path):
+    source = pack_arrays(tmp_path / "wide", np.zeros((2, 1, 30, 60), np.uint8), label="ab")
+    job, _ = build([source], "keep=last", "batch_size=200")
+    _, left, height, width = job.batches(0)[0][0].views.boxes[:, 0].T
+    assert height.min() >= 28 and (width / height - 1).abs().max() < 0.1 and left.min() < 3 and left.max() > 27

@@ -56,7 +56,9 @@ class MaskingConfig:
 class ViewConfig(AugmentConfig):
     """By default: flips and quarter turns of most of the image, at its true intensity."""
 
-    area: tuple[float, float] = (0.9, 1.0)  # of the image, in a crop; smaller ones would hide an object's size
+    area: tuple[float, float] = (0.9, 1.0)  # in a crop; smaller ones would hide an object's size
+    area_of: Literal["square", "image"] = "square"  # the largest square, as in evaluation, or the whole image
+    aspect: tuple[float, float] = (0.95, 1.05)
     blur: float = 0.0  # chance
     jitter: float = 0.0
 
@@ -172,7 +174,15 @@ class SupervisedBatches:
             positions = np.sort(keys.argsort()[..., : plan.shown_patches])
         return planes, (
             torch.from_numpy(self.labels[samples[0].source].of(samples)),
-            draw_views(rng, sizes, zeros, self.augment.area, [self.augment.blur], self.augment),
+            draw_views(
+                rng,
+                sizes,
+                zeros,
+                self.augment.area,
+                [self.augment.blur],
+                self.augment,
+                self.augment.area_of == "square",
+            ),
             draw_distortions(rng, zeros, self.image_size, self.distort),
             draw_factors(rng, len(samples), self.drop_rates),
             torch.tensor(positions),

@@ -54,10 +54,15 @@ def draw_views(
     area: tuple[float, float],
     blur_chances: list[float],
     config: AugmentConfig,
+    of_square: bool = False,
 ) -> Views:
-    """One view per blur chance, for images of `sizes` (B, 2) whose stored 0 lies at `zeros` (B, C)."""
+    """One view per blur chance, for images of `sizes` (B, 2) whose stored 0 lies at `zeros` (B, C).
+
+    `area` is a share of the image or, with `of_square`, of the largest square in it.
+    """
     shape = (len(sizes), len(blur_chances))
-    boxes = _draw_boxes(rng, sizes, len(blur_chances), area, config.aspect)
+    whole = sizes.min(axis=1) ** 2 if of_square else sizes.prod(axis=1)
+    boxes = _draw_boxes(rng, sizes, len(blur_chances), np.outer(whole, area), config.aspect)
     flips = (rng.random((*shape, 3)) < 0.5) & [config.turns, config.flips or config.turns, config.turns]
     blur = rng.uniform(*config.blur_sigma, shape) * (rng.random(shape) < blur_chances)
     jittered = rng.random((*shape, 1)) < config.jitter
@@ -69,12 +74,12 @@ def draw_views(
 
 
 def _draw_boxes(
-    rng: np.random.Generator, sizes: np.ndarray, views: int, area: tuple[float, float], aspect: tuple[float, float]
+    rng: np.random.Generator, sizes: np.ndarray, views: int, areas: np.ndarray, aspect: tuple[float, float]
 ) -> np.ndarray:
     """Random resized crops: the first attempt that fits, else the largest central box of an allowed aspect."""
     shape = (len(sizes), views, CROP_ATTEMPTS, 1)
     limit = sizes[:, None, None, :]
-    pixels = limit.prod(axis=-1, keepdims=True) * rng.uniform(*area, shape)
+    pixels = rng.uniform(*areas.T[..., None, None, None], shape)  # `areas` is (B, 2): least and most
     ratio = np.exp(rng.uniform(math.log(aspect[0]), math.log(aspect[1]), shape))
     attempts = np.sqrt(pixels * ratio ** np.array([-1, 1])).round()  # (B, V, attempts, 2)
     fits = ((attempts >= 1) & (attempts <= limit)).all(axis=-1, keepdims=True)

@@ -31,13 +31,17 @@ def rows_to_score(encoder: Encoder, split: Split) -> pa.Table:
     )
     if split == "test":
         return labelled_rows(encoder.source, "test")
-    # Without a val split, these must be the very rows that finetuning held out.
+    return train_and_validation(encoder.source, held_out_seed(encoder))[1]
+
+
+def held_out_seed(encoder: Encoder) -> int:
+    """Without a val split, a finetuned model's validation rows must be the very ones that its run held out."""
     recipe = encoder.description.recipe
     require(
         encoder.source.count("val") or recipe.get("keep") == "best",
         f"{encoder.source.name} has no val split, and these weights were trained on all of its train rows.",
     )
-    return train_and_validation(encoder.source, recipe.get("seed", 0))[1]
+    return recipe.get("seed", 0)
 
 
 def truth_of(encoder: Encoder, rows: pa.Table) -> Tensor:

@@ -1,6 +1,7 @@
 """`icvit eval`: scores of weights on labelled data."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,7 @@ from icvit.data.packing.pack import SKIPPED
 from icvit.data.shards import Source
 from icvit.errors import require, suggest
 from icvit.evaluation import frozen
-from icvit.evaluation.accuracy import accuracy
+from icvit.evaluation.accuracy import accuracy, held_out_seed
 from icvit.evaluation.config import EvalConfig, Split
 from icvit.evaluation.features import Features
 from icvit.evaluation.subsets import subsets
@@ -76,6 +77,11 @@ def _score(
     require(not (own_classifier and config.folds), "folds needs a classifier to fit anew. Use it with knn or linear.")
     if (config.folds or config.fractions) and encoder.classes and own_source(weights.description, source):
         say(f"Warning: {weights.address} has learned the train labels of {source.name}, which inflates this score.")
+    if encoder.classes and own_source(weights.description, source):  # the weights have seen these train labels
+        require(
+            not config.folds, f"folds would score the rows of {source.name} that {weights.address} was finetuned on."
+        )
+        config = replace(config, seed=held_out_seed(encoder)) if split == "val" else config
     scores = PROTOCOLS[protocol](Features(encoder, weights.fingerprint if config.cache else None), split, config)
     result = {
         "protocol": protocol,

@@ -57,6 +57,12 @@ def _resolve(config: PretrainConfig, request: RunRequest[PretrainConfig]) -> Non
     if start:
         take_architecture(config, request.settings, start)
         require(config.model.in_channels == fused, f"{start.address} and channels.mode disagree on early fusion.")
+        if fused > 1 and start.description.sources:
+            known = start.description.sources[0].channel_names
+            require(
+                known == sources[0].channel_names,
+                f"{start.address} fuses the channels {', '.join(known)}, in that order. Pack the data so.",
+            )
     config.model.in_channels = fused
     if config.head_warmup is None:  # the gradients of random heads would ruin a trained backbone
         config.head_warmup = HEAD_WARMUP if start else 0

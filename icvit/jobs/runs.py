@@ -59,7 +59,13 @@ class RunRequest(Generic[Config]):
             self.resumes or not folder.exists() or (folder.is_dir() and all(map(self.run.owns, folder.iterdir()))),
             f"{folder} exists and is not a run. Give a new or empty folder as --out.",
         )
+        asked = configs.flatten(requested)
         resolve(requested, self)
+        got = configs.flatten(requested)
+        if overruled := [
+            f"{key}={got[key]}" for key in self.settings if key.startswith("model.") and asked[key] != got[key]
+        ]:
+            say(f"The weights or the data decide these settings: {', '.join(overruled)}")
         self.config = self._saved_config(requested, resolve) if self.resumes else requested
         self.damage = DamageLog(self.run.damage_folder, self.config.max_damaged)
 
@@ -71,7 +77,8 @@ class RunRequest(Generic[Config]):
         original, config = configs.build(schema, saved["settings"]), configs.load(schema, [str(self.run.config_file)])
         resolve(original, self)
         before, stored, now = configs.flatten(original), configs.flatten(config), configs.flatten(requested)
-        changed = [key for key in now if now[key] not in (before[key], stored[key]) and key not in HARMLESS]
+        free = HARMLESS if "group_size" in self.settings else (*HARMLESS, "group_size")  # it follows accumulate
+        changed = [key for key in now if now[key] not in (before[key], stored[key]) and key not in free]
         self._refuse_if(bool(changed), [f"{key}: {stored[key]} -> {now[key]}" for key in changed])
         for key in HARMLESS:
             setattr(config, key, getattr(requested, key))
@@ -102,9 +109,11 @@ class RunRequest(Generic[Config]):
 
 
 def take_architecture(config: Any, settings: configs.Settings, weights: Weights) -> None:
-    """With --weights the architecture comes from them. Only the input size may be set anew."""
+    """With --weights the architecture comes from them, except the input size. So does the scaling, unless it is set."""
     size = config.model.image_size if "model.image_size" in settings else weights.description.backbone.image_size
     config.model = configs.restore(type(config.model), asdict(weights.description.backbone) | {"image_size": size})
+    if "data.normalize" not in settings:
+        config.data.normalize = weights.description.normalize
 
 
 def batch_layout(config: TrainingConfig) -> distributed.BatchLayout:

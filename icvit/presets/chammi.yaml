@@ -3,7 +3,7 @@ finetune:
   keep: last
   classifier: {kind: proxy, temperature: 0.07}
   loss: {sources: sum}
-  augment: {area: [0.8, 1.0], aspect: [0.9, 1.1], flips: true, turns: false}
+  augment: {area: [0.8, 1.0], area_of: image, aspect: [0.9, 1.1], flips: true, turns: false}
   distort: {warp: 0.2}
 eval:
   input: {max_size: 224, fit: crop, interpolation: bilinear}

@@ -66,6 +66,7 @@ class Distillation(Task):
     def __init__(self, config: PretrainConfig, backbone: ViT) -> None:
         super().__init__()
         self.config, self.steps = config, config.steps or 0
+        self.shapes_vary = config.channels.mode == "hcs"
         self.kinds: list[Kind] = ["cls", "patch"] if config.loss.patch else ["cls"]
         backbone.mask_token.requires_grad_("patch" in self.kinds)
         self.student = Network(backbone, config.head, self.kinds)

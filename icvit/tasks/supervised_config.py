@@ -30,7 +30,8 @@ class LossConfig:
     label_smoothing: float = 0.0
 
     def __post_init__(self) -> None:
-        for key in ("task", "reconstruction", "token_diversity", "channel_diversity"):
+        require(self.task > 0, f"loss.task must be above 0, got {self.task}.")
+        for key in ("reconstruction", "token_diversity", "channel_diversity"):
             require(getattr(self, key) >= 0, f"loss.{key} cannot be negative, got {getattr(self, key)}.")
         for key in ("fourier_share", "label_smoothing"):
             require(0 <= getattr(self, key) <= 1, f"loss.{key} must be from 0 to 1, got {getattr(self, key)}.")

@@ -72,6 +72,7 @@ class TrainingConfig:
         for key in ("steps", "epochs", "seed", "workers", "eval_every", "max_damaged"):
             require((getattr(self, key) or 0) >= 0, f"{key} cannot be negative, got {getattr(self, key)}.")
         require(self.checkpoint_minutes > 0, f"checkpoint_minutes must be above 0, got {self.checkpoint_minutes}.")
+        require(self.seed < 2**63, f"seed must be below 2^63, got {self.seed}.")
         require(self.steps is not None or self.epochs is not None, "Set steps or epochs.")
         require(
             self.batch_size % (self.group_size or 1) == 0,
@@ -84,10 +85,10 @@ class TrainingConfig:
             self.steps = math.ceil((self.epochs or 0) * train_rows / self.batch_size)
         self.epochs = None
         if self.group_size is None:
-            # At least two groups, so that a run can move to two processes; never a lone sample, if it can be helped.
-            limit = min(MAX_GROUP_SIZE, self.batch_size // max(2, self.accumulate))
-            sizes = [size for size in range(2, limit + 1) if self.batch_size // self.accumulate % size == 0]
-            self.group_size = max(sizes, default=max(1, self.batch_size // self.accumulate))
+            # An even number of groups where possible, so that a run can move to two processes; never a lone sample.
+            fitting = [size for size in range(2, MAX_GROUP_SIZE + 1) if self.batch_size % (size * self.accumulate) == 0]
+            even = [size for size in fitting if self.batch_size // size % 2 == 0]
+            self.group_size = max(even or fitting, default=max(1, self.batch_size // self.accumulate))
         if self.eval_every is None:
             self.eval_every = math.ceil(self.steps / 5)
         self.optimizer.lr = self.optimizer.peak_lr(self.batch_size)
