@@ -54,6 +54,7 @@ def _optimizer() -> OptimizerConfig:
 class FinetuneConfig(ChannelViTConfig, TrainingConfig):
     section = "finetune"
 
+    epochs: float | None = 50
     batch_size: int = 32
     optimizer: OptimizerConfig = field(default_factory=_optimizer)
     model: ViTConfig = field(default_factory=ViTConfig)
