@@ -75,11 +75,11 @@ def _score(
     encoder, scaling = open_encoder(weights, source, channels, config, device, self_contained=True)
     own_classifier = protocol == "accuracy" or (protocol == "subsets" and encoder.classes)
     require(not (own_classifier and config.folds), "folds needs a classifier to fit anew. Use it with knn or linear.")
-    if (config.folds or config.fractions) and encoder.classes and own_source(weights.description, source):
-        say(f"Warning: {weights.address} has learned the train labels of {source.name}, which inflates this score.")
-    if encoder.classes and own_source(weights.description, source):  # the weights have seen these train labels
+    if encoder.classes and own_source(weights.description, source):
         require(
-            not config.folds, f"folds would score the rows of {source.name} that {weights.address} was finetuned on."
+            not (config.folds or config.fractions),
+            f"{weights.address} has learned all train labels of {source.name}, which would inflate the scores of folds "
+            "and fractions. Use the weights that it started from.",
         )
         config = replace(config, seed=held_out_seed(encoder)) if split == "val" else config
     scores = PROTOCOLS[protocol](Features(encoder, weights.fingerprint if config.cache else None), split, config)

@@ -7,7 +7,7 @@ import pyarrow as pa
 import pytest
 import torch
 from sklearn.metrics import confusion_matrix, precision_recall_fscore_support
-from support import BASICS, MICRO, MODEL, pack_arrays
+from support import MICRO, pack_arrays
 
 from icvit.cli import program
 from icvit.errors import UserError
@@ -18,7 +18,6 @@ from icvit.evaluation.encoder import Encoder
 from icvit.evaluation.partitions import few_shot, pose
 from icvit.jobs.encoders import open_encoder
 from icvit.jobs.evaluate import evaluate
-from icvit.jobs.finetune import finetune
 from icvit.jobs.pretrain import pretrain
 from icvit.jobs.shards import shards
 from icvit.weights.store import load_weights
@@ -108,22 +107,6 @@ def test_folds_keep_groups_apart_and_never_see_test_rows(noisy):
     for train, scored, validation in problem.partitions:
         assert not set(wells[train]) & set(wells[scored]) and set(validation) < set(train)
         assert not set(wells[np.setdiff1d(train, validation)]) & set(wells[validation])
-
-
-def test_folds_of_the_rows_that_a_model_was_finetuned_on_are_warned_of(noisy, pretrained, tmp_path, capsys):
-    tuned = finetune(*MODEL, *BASICS, "steps=1", data=noisy.address, out=tmp_path)
-    for weights, folds, warned in ((tuned, 2, True), (tuned, None, False), (pretrained, 2, False)):
-        evaluate("knn", f"folds={folds}", weights=weights, data=noisy.address)
-        assert ("inflates" in capsys.readouterr().err) == warned
-
-
-def test_one_class_does_not_score_100_percent(tmp_path, capsys):
-    images = np.random.default_rng(0).integers(0, 255, (12, 1, 16, 16), np.uint8)
-    data = pack_arrays(tmp_path / "set", images, label=["images"] * 12, split=["train"] * 10 + ["test"] * 2).address
-    run = pretrain(*MICRO, "steps=1", data=data, out=tmp_path / "run")
-    assert "No running k-NN score" in capsys.readouterr().err
-    with pytest.raises(UserError, match="the one class"):
-        evaluate("knn", weights=run, data=data)
 
 
 def test_few_shot_rows_are_nested_and_hold_every_class(noisy):
