@@ -49,7 +49,8 @@ def pack(
         return Source(str(out))
     new = assign_splits(new, options, _packed_groups(out) if record.shards else {})
     plan = _plan(new, record, workers)
-    receipts = _write_shards(_tasks(plan, record, out / STAGING, stamps), workers)
+    staging = out.absolute() / STAGING  # workers are reused, and keep the working folder that they started in
+    receipts = _write_shards(_tasks(plan, record, staging, stamps), workers)
     for receipt in receipts:
         plan.problems |= receipt.problems
         plan.left_out["empty tiles"] += receipt.empty_tiles
