@@ -92,13 +92,13 @@ def _score_weights(
     return result
 
 
-def _open_shards(data: Addresses) -> list[Source]:
+def _open_shards(data: Sequence[str]) -> list[Source]:
     """Allen, HPA and CP."""
     found = {source.name: source for source in open_sources(data)}
     missing = [name for name in PARTS if name not in found]
     require(
         not missing,
-        f"{', '.join(map(str, data))} has no source {', '.join(missing)}. Give the folder that "
+        f"{', '.join(data)} has no source {', '.join(missing)}. Give the folder that "
         "`icvit shards --format chammi` wrote.",
     )
     return [found[name] for name in PARTS]

@@ -46,7 +46,7 @@ def _is_report(path: Path) -> bool:
         return file.read(len(SIGNATURE)) == SIGNATURE
 
 
-def _named(runs: Addresses) -> dict[str, str]:
+def _named(runs: Sequence[str | Path]) -> dict[str, str]:
     """By the last part of their paths, where that tells them apart."""
     addresses = list(dict.fromkeys(map(str, runs)))
     short = [Path(os.path.abspath(address)).name for address in addresses]  # noqa: PTH100 (links keep their names)
