@@ -3,7 +3,8 @@
     python bench/finetuning.py [--channels 3 5 8 18] [--compile] [--json]
 
 The peer forms its attention matrices explicitly and runs eagerly, as the released ChannelViT does. Channel sampling,
-masking and drop path are off on both sides, and precision and allocator settings are the same.
+masking and drop path are off on both sides, at one precision. On a CPU much of the gap is the allocator's, so the peer
+runs twice: as released, and with icvit's allocator settings.
 """
 
 import argparse
@@ -26,7 +27,7 @@ from icvit.jobs.shards import shards
 from icvit.tasks.supervised_config import FinetuneConfig
 from icvit.training.stepper import Stepper
 
-CONTENDERS = {"joint ViT": "peer", "MC-ViT": "chadavit", "DC-ViT": "dcvit"}
+CONTENDERS = {"joint ViT": "peer", "joint ViT, our allocator": "tuned-peer", "MC-ViT": "chadavit", "DC-ViT": "dcvit"}
 
 
 class JointViT(nn.Module):
@@ -47,8 +48,8 @@ class JointViT(nn.Module):
         return self.head(self.blocks(torch.cat([self.cls.expand(len(images), -1, -1), tokens], dim=1))[:, 0])
 
 
-def contend_as_peer(channels: int, batch_size: int, precision: str) -> None:
-    device = hardware.pick_device()
+def contend_as_peer(channels: int, batch_size: int, precision: str, tuned: bool) -> None:
+    device = hardware.pick_device() if tuned or torch.cuda.is_available() else torch.device("cpu")
     model = JointViT(channels).to(device)
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4, fused=True)
     images, labels = torch.randn(batch_size, channels, 224, 224).to(device), torch.randint(2, (batch_size,)).to(device)
@@ -83,13 +84,13 @@ def contend(channels: int, batch_size: int, precision: str, mode: str, preset: s
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--channels", type=int, nargs="+", default=[3, 5, 8, 18])
-    parser.add_argument("--batch", type=int, help="4 on a CPU, 32 on a GPU")
-    parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--compile", action="store_true", help="compile icvit's blocks, as a run of any length does")
+    parser.add_argument("--batch", type=int, help="2 on a CPU, 32 on a GPU")
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--compile", action="store_true", help="compile icvit's blocks")
     parser.add_argument("--json", action="store_true")
     args = parser.parse_args()
     device, mode = hardware.pick_device(), "compiled" if args.compile else "eager"
-    batch_size, precision = args.batch or (32 if device.type == "cuda" else 4), hardware.pick_precision("auto", device)
+    batch_size, precision = args.batch or (32 if device.type == "cuda" else 2), hardware.pick_precision("auto", device)
     results = {}
     for channels in args.channels:
         command = [sys.executable, __file__, "contend", str(channels), str(batch_size), precision, mode]
@@ -105,7 +106,7 @@ def main() -> None:
 if __name__ == "__main__":
     if sys.argv[1:2] != ["contend"]:
         main()
-    elif sys.argv[-1] == "peer":
-        contend_as_peer(int(sys.argv[2]), int(sys.argv[3]), sys.argv[4])
+    elif sys.argv[-1].endswith("peer"):
+        contend_as_peer(int(sys.argv[2]), int(sys.argv[3]), sys.argv[4], tuned=sys.argv[-1] == "tuned-peer")
     else:
         contend(int(sys.argv[2]), int(sys.argv[3]), *sys.argv[4:])

@@ -106,3 +106,16 @@ def test_embed_does_not_replace_someone_elses_table(pretrained, data, tmp_path):
     pq.write_table(pq.read_table(f"{data[0]}/index"), tmp_path / "mine.parquet")
     with pytest.raises(UserError, match="icvit did not write it"):
         embed(weights=pretrained, data=data[0], out=tmp_path / "mine.parquet")
+
+
+def test_unnamed_channels_of_other_data_are_not_matched_by_chance(tmp_path):
+    first, other = (
+        pack_stripes(tmp_path / name, ["c0"], "uint8", (16, 16), 10, seed).address for seed, name in enumerate("ab")
+    )
+    run = pretrain(*MICRO, "steps=0", data=first, out=tmp_path / "run")
+    assert recorded(embed(weights=run, data=first, out=tmp_path / "a.parquet"))["stats"]["origin"] == "weights:a"
+    with pytest.raises(UserError, match="Say how to scale them"):
+        embed(weights=run, data=other, out=tmp_path / "b.parquet")
+    (tmp_path / "stats.json").write_text('{"channels": [{"name": "c0", "mean": NaN, "std": 1}]}')
+    with pytest.raises(UserError, match="not finite"):
+        embed(f"stats={tmp_path / 'stats.json'}", weights=run, data=other, out=tmp_path / "b.parquet")

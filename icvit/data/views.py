@@ -79,7 +79,8 @@ def _draw_boxes(
     """Random resized crops: the first attempt that fits, else the largest central box of an allowed aspect."""
     shape = (len(sizes), views, CROP_ATTEMPTS, 1)
     limit = sizes[:, None, None, :]
-    pixels = rng.uniform(*areas.T[..., None, None, None], shape)  # `areas` is (B, 2): least and most
+    least, most = areas.T[..., None, None, None]
+    pixels = rng.uniform(least, most, shape)
     ratio = np.exp(rng.uniform(math.log(aspect[0]), math.log(aspect[1]), shape))
     attempts = np.sqrt(pixels * ratio ** np.array([-1, 1])).round()  # (B, V, attempts, 2)
     fits = ((attempts >= 1) & (attempts <= limit)).all(axis=-1, keepdims=True)

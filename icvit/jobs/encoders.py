@@ -36,7 +36,7 @@ def open_encoder(
         raise UserError(
             f"{weights.address} has no statistics for the {source.manifest.dtype} channels {', '.join(names)} of "
             f"{source.name}. Say how to scale them: stats=SHARD_FOLDER or stats=FILE.json to scale several sets alike, "
-            "stats=data for this set's own, or stats=per-image."
+            "stats=data for this set's own, stats=per-image, or source=NAME for a trained source's."
         )
     model = weights.model().to(device, hardware.weight_dtype(hardware.pick_precision(config.precision, device)))
     return Encoder(model, description, source, names, scaling.statistics, config, trained), scaling.origin

@@ -1,6 +1,8 @@
 """Which of a model's trained sources new data belongs to, and so how it is scaled."""
 
 import json
+import math
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -67,10 +69,17 @@ def choose_scaling(
     if stats is not None:
         return Scaling(pick_statistics(read_statistics(Path(stats).expanduser()), channels, stats), stats)
     trained = match_source(description, channels, chosen)
-    # Equal names in another dtype are in other units, and unnamed channels (c0, c1, ...) are equal by chance.
-    if trained is None or (chosen is None and source is not None and trained.dtype != source.manifest.dtype):
+    if trained is None or (chosen is None and source is not None and not _is_alike(description, trained, source)):
         return None
     return Scaling(pick_statistics(trained.channels, channels, trained.name), f"weights:{trained.name}")
+
+
+def _is_alike(description: Description, trained: TrainedSource, source: Source) -> bool:
+    """Equal names in another dtype are in other units. Unnamed channels (c0, c1, ...) are equal by chance, unless the
+    data is the very same, or the user applies a classifier that only knows those."""
+    unnamed = all(re.fullmatch(r"c\d+", name) for name in source.channel_names)
+    by_chance = unnamed and not description.finetuned and own_source(description, source) != trained.name
+    return trained.dtype == source.manifest.dtype and not by_chance
 
 
 def read_statistics(path: Path) -> list[Channel]:
@@ -78,10 +87,13 @@ def read_statistics(path: Path) -> list[Channel]:
     try:
         content = json.loads((path / MANIFEST if path.is_dir() else path).read_bytes())
         (only,) = content.get("sources", [content])
-        return [
+        channels = [
             Channel(row["name"], float(row["mean"]), float(row["std"]), row.get("min", 0), row.get("max", 0))
             for row in only["channels"]
         ]
+        if not all(math.isfinite(channel.mean) and 0 <= channel.std < math.inf for channel in channels):
+            raise ValueError("a mean or std is not finite, or a std is negative")
+        return channels
     except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
         raise UserError(
             f"stats={path} is not `data`, `per-image`, a shard folder, or a JSON file that lists one source's "
