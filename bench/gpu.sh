@@ -10,3 +10,4 @@ python -m icvit demo --out "$(mktemp -d)"
 python bench/finetuning.py --channels 8 --compile
 python bench/pretraining.py
 python bench/pretraining.py --compile
+python bench/throughput.py
