@@ -16,7 +16,7 @@ def data_options(addresses):
     return [word for address in addresses for word in ("--data", address)]
 
 
-def wait_for(condition, seconds=400, pause=0.005):
+def wait_for(condition, seconds=180, pause=0.005):
     deadline = time.monotonic() + seconds
     while not condition():
         assert time.monotonic() < deadline, "waited in vain"

@@ -65,9 +65,9 @@ class Cluster:
         return self("squeue", "-h", "--states=all", "-o", "%T", "-j", job)
 
     def release(self, job):
-        """Slurm holds a requeued job back for a while."""
+        """Slurm holds a requeued job back for a while. Within the same second, its nodes would refuse the restart."""
         wait_for(lambda: self.state(job) == "PENDING", pause=0.2)
-        self("scontrol", "update", f"job={job}", "StartTime=now")
+        self("scontrol", "update", f"job={job}", "StartTime=now+2")
 
     def ending(self, job):
         wait_for(lambda: self.state(job) not in ("PENDING", "CONFIGURING", "RUNNING", "COMPLETING"), pause=0.2)
