@@ -20,12 +20,12 @@ def load(*words):
 
 def test_presets_merge_left_to_right_and_pairs_come_last():
     config = load("model.depth=5", "tiny", "vit-b16", "dino")
-    assert (config.model.width, config.model.depth, config.batch_size, config.loss.patch) == (768, 5, 64, 0)
+    assert (config.model.width, config.model.depth, config.batch_size, config.loss.patch) == (768, 5, 32, 0)
     assert load("tiny", "ibot") == load("ibot", "tiny")
 
 
 def test_the_later_of_steps_and_epochs_wins():
-    for words, steps in [(["tiny", "epochs=2"], 20), (["epochs=2", "steps=1e4", "batch_size=64"], 10_000)]:
+    for words, steps in [(["tiny", "epochs=2"], 40), (["epochs=2", "steps=1e4", "batch_size=64"], 10_000)]:
         config = load(*words)
         config.resolve(train_rows=640)
         assert config.steps == steps

@@ -82,7 +82,7 @@ def test_the_test_split_plays_no_part_in_choosing_the_probe(pretrained, tmp_path
 @pytest.mark.parametrize(
     ("labels", "splits", "message"),
     [
-        ("aab", ["train", "train", "test"], "class 'b' of '2.npy' is absent from training"),
+        ("acb", ["train", "train", "test"], "class 'b' of '2.npy' is absent from training"),
         (["a", "", "a"], ["train", "train", "test"], "no label, such as '1.npy'"),
         ("aab", ["train"] * 3, "no rows in the test split"),
     ],

@@ -111,3 +111,11 @@ def test_early_fusion_continues_only_on_the_same_channels(tmp_path):
     fused = pretrain(*MICRO, "steps=0", "channels.mode=fused", data=first, out=tmp_path / "fused")
     with pytest.raises(UserError, match="fuses the channels a, b"):
         pretrain(*MICRO, "channels.mode=fused", data=swapped, weights=fused, out=tmp_path / "more")
+
+
+def test_a_cut_off_row_of_metrics_is_passed_over_and_a_damaged_one_is_named(tmp_path):
+    (tmp_path / "metrics.jsonl").write_text('{"step": 1}\n{"st')
+    assert Run(tmp_path).metrics() == [{"step": 1}]
+    (tmp_path / "metrics.jsonl").write_text('{"st\n{"step": 2}\n')
+    with pytest.raises(UserError, match=r"metrics\.jsonl has a damaged line"):
+        Run(tmp_path).metrics()

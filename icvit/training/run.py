@@ -72,7 +72,10 @@ class Run:
 
     def metrics(self) -> list[dict[str, Any]]:
         lines = self.metrics_file.read_text(encoding="utf-8").split("\n") if self.metrics_file.exists() else [""]
-        return [json.loads(line) for line in lines[:-1]]  # the last is empty, or was cut off by a kill
+        try:
+            return [json.loads(line) for line in lines[:-1]]  # the last is empty, or was cut off by a kill
+        except json.JSONDecodeError as error:
+            raise UserError(f"{self.metrics_file} has a damaged line: {error.doc[:60]!r}. Delete that line.") from error
 
     def log(self, row: dict[str, Any]) -> None:
         with self.metrics_file.open("a", encoding="utf-8") as file:

@@ -62,7 +62,7 @@ def download(address: str) -> Path:
 
 def import_folder(folder: Path, origin: str) -> Imported:
     config = read_json(folder / CONFIG)
-    kind, activation = config.get("model_type"), config.get("hidden_act", "gelu")
+    kind, activation = str(config.get("model_type")), config.get("hidden_act", "gelu")
     require(
         kind in POSITION_RESIZE,
         f"{origin} has the model_type {kind}, and icvit reads those named {', '.join(POSITION_RESIZE)}.",
