@@ -2,7 +2,6 @@
 
 import hashlib
 import shutil
-import zlib
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cache
@@ -119,15 +118,11 @@ def _code_digest() -> str:
     return hashlib.sha256(b"".join(path.read_bytes() for path in files)).hexdigest()
 
 
-def _checksum(features: Tensor) -> int:
-    return zlib.crc32(features.numpy().data)
-
-
 def _load(path: Path) -> Tensor | None:
     """None for a file that is missing or damaged."""
     try:
-        features = tensorfile.read_tensors(path)["features"]
-        return features if tensorfile.read_header(path)["checksum"] == _checksum(features) else None
+        tensorfile.read_header(path)  # refuses another format version
+        return tensorfile.read_tensors(path)["features"]
     except (OSError, UserError, KeyError, ValueError):
         return None
 
@@ -136,7 +131,7 @@ def _save(path: Path, features: Tensor) -> bool:
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         if room := shutil.disk_usage(path.parent).free > features.nbytes + SPARE_BYTES:
-            tensorfile.write(path, {"features": features}, {"checksum": _checksum(features)})
+            tensorfile.write(path, {"features": features}, {})
     except (OSError, UserError):
         return False
     return room
