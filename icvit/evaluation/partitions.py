@@ -109,12 +109,18 @@ def _given(rows: pa.Table, split: Split, config: EvalConfig, source_name: str) -
 
 
 def _folds(rows: pa.Table, config: EvalConfig, source_name: str) -> list[Partition]:
-    from sklearn.model_selection import GroupKFold  # slow to import, and only needed here
+    from sklearn.model_selection import StratifiedGroupKFold  # slow to import, and only needed here
 
     names, groups = np.unique(rows["group"].to_numpy(), return_inverse=True)
     require(
         len(names) >= (config.folds or 0),
         f"folds={config.folds} needs as many groups, and {source_name} has {len(names)}. Use fewer folds.",
     )
-    folds = GroupKFold(config.folds, shuffle=True, random_state=config.seed % 2**32)
-    return [Partition(train, scored) for train, scored in folds.split(groups, groups=groups)]
+    labels = np.unique(rows["label"].to_numpy(), return_inverse=True)[1]
+    require(
+        np.bincount(labels).max() >= (config.folds or 0),
+        f"folds={config.folds} needs as many rows of one label, and {source_name} has fewer. Use fewer folds.",
+    )
+    # Stratified, or a class with few groups could lie wholly in one fold, where no classifier has seen it.
+    folds = StratifiedGroupKFold(config.folds or 0, shuffle=True, random_state=config.seed % 2**32)
+    return [Partition(train, scored) for train, scored in folds.split(groups, labels, groups) if len(scored)]

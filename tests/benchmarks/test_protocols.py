@@ -100,6 +100,15 @@ def test_copies_of_a_row_within_its_group_do_not_narrow_the_interval():
     assert copied["interval"] == pytest.approx(once["interval"]) and copied["resampled"] == "groups"
 
 
+def test_folds_spread_a_class_that_has_few_groups(tmp_path):
+    fields = [number // 3 for number in range(30)]  # two for each of five classes
+    columns = {"label": [f"class {field // 2}" for field in fields], "group": fields}
+    source = pack_arrays(tmp_path / "cells", np.random.default_rng(0).random((30, 1, 4, 4)), **columns)
+    for seed in range(5):
+        problem = pose(source, "val", EvalConfig(folds=2, seed=seed), chooses=False)
+        assert [len(problem.labels[part.train].unique()) for part in problem.partitions] == [5, 5]
+
+
 def test_folds_keep_groups_apart_and_never_see_test_rows(noisy):
     problem = pose(noisy, "test", EvalConfig(folds=4, group="well"), chooses=True)
     wells = problem.rows["meta.well"].to_numpy()
