@@ -1,103 +1,147 @@
-"""Times contenders side by side. Each is a process of its own, so that its peak memory is its own, and they take
-turns, so that a slow minute on the machine slows all of them."""
+"""Times whole commands side by side. Each is a process group of its own, so its peak memory is its own.
+
+On a CPU they take turns of a second, stopped in between, so that a slow minute on the machine slows all of them. On a
+GPU each runs to its end, as a stopped one would keep its memory.
+"""
 
 import importlib.util
 import json
-import platform
-import resource
+import os
+import re
+import signal
 import statistics
 import subprocess
 import sys
 import sysconfig
+import tempfile
 import time
-from collections.abc import Callable
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import torch
-from rich.console import Console
-from rich.table import Table
 
-WARMUP_TURNS = 2
+from icvit import hardware
 
-
-def serve(step: Callable[[], object], device: torch.device) -> None:
-    """In a contender: take a turn for each line on stdin, and answer with its times and the peak memory."""
-    steps = 10 if device.type == "cuda" else 1  # on a GPU the host runs ahead, as it does in training
-    for _ in sys.stdin:
-        started = time.perf_counter()
-        for _ in range(steps):
-            step()
-        if device.type == "cuda":
-            torch.cuda.synchronize()
-            peak = torch.cuda.max_memory_allocated()
-        else:
-            peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-        turn = time.perf_counter() - started
-        print(json.dumps({"seconds": turn / steps, "turn": turn, "peak_gb": peak / 1e9}), flush=True)
+DEVICE = hardware.pick_device()
+ON_GPU = DEVICE.type == "cuda"
+PRECISION = hardware.pick_precision("auto", DEVICE)
+ICVIT = [sys.executable, "-m", "icvit"]
+TURN_SECONDS, POLL_SECONDS = 1.0, 0.01
+OUR_CORES = 8  # peers get all
 
 
-def race(commands: dict[str, list[str]], rounds: int) -> dict[str, dict[str, float]]:
-    """Each contender's median seconds a step, its warm-up (with any compiling) and its peak memory."""
-    pipe = subprocess.PIPE
-    running = {name: subprocess.Popen(words, stdin=pipe, stdout=pipe, text=True) for name, words in commands.items()}
-    answers: dict[str, list[dict[str, float]]] = {name: [] for name in commands}
-    for _ in range(WARMUP_TURNS + rounds):
-        for name, process in running.items():
-            print(file=process.stdin, flush=True)
-            answers[name].append(json.loads(process.stdout.readline() or sys.exit(f"{name} failed.")))
-    for process in running.values():
-        process.communicate()
-    return {
-        name: {
-            "seconds": statistics.median(row["seconds"] for row in rows[WARMUP_TURNS:]),
-            "warmup_seconds": sum(row["turn"] for row in rows[:WARMUP_TURNS]),
-            "peak_gb": rows[-1]["peak_gb"],
-        }
-        for name, rows in answers.items()
-    }
+@dataclass
+class Result:
+    title: str
+    rows: dict[str, dict[str, float]]
+    target: str = ""
 
 
-def matrix_rate(device: torch.device, dtype: torch.dtype) -> float:
-    """The best FLOP/s that large matrix products reach here."""
-    side = 8192 if device.type == "cuda" else 2048
-    matrix, times = torch.randn(side, side, device=device).to(dtype), []
-    for _ in range(12):
-        started = time.perf_counter()
-        (matrix @ matrix)[0, 0].item()
-        times.append(time.perf_counter() - started)
-    return 2 * side**3 / min(times)
+@dataclass
+class Contender:
+    words: list
+    metrics: Path | None = None  # JSON lines that it writes as it goes, each with its `step`
+    peer: bool = False
+    seconds: float = 0.0  # of its own turns
+    peak_gb: float = 0.0  # on a CPU, of its largest process: loader workers are not added
+    marks: list[float] = field(default_factory=list)  # `seconds` when each line of metrics appeared
+    process: subprocess.Popen | None = None
+
+    def turn(self):
+        """Returns whether it has more to do."""
+        started, before = time.perf_counter(), self.seconds
+        free = torch.cuda.mem_get_info()[0] if ON_GPU else 0
+        self._go()
+        while ON_GPU or self.seconds - before < TURN_SECONDS:
+            time.sleep(POLL_SECONDS)
+            used = free - torch.cuda.mem_get_info()[0] if ON_GPU else resident_peak(self.process.pid)
+            ended = self.process.poll() is not None
+            self.seconds = before + time.perf_counter() - started
+            if self.metrics and self.metrics.exists():
+                self.marks += [self.seconds] * (self.metrics.read_bytes().count(b"\n") - len(self.marks))
+            self.peak_gb = max(self.peak_gb, used / 1e9)
+            if ended:
+                if self.process.returncode:
+                    self.output.seek(0)
+                    sys.exit(f"{self.output.read()[-3000:]}\nThis failed: {' '.join(map(str, self.words))}")
+                return False
+        os.killpg(self.process.pid, signal.SIGSTOP)
+        return True
+
+    def _go(self):
+        if self.process:
+            os.killpg(self.process.pid, signal.SIGCONT)
+            return
+        self.output = tempfile.TemporaryFile("w+")  # noqa: SIM115
+        cores = sorted(os.sched_getaffinity(0))[: OUR_CORES if ON_GPU and not self.peer else None]
+        words = ["taskset", "-c", ",".join(map(str, cores)), *map(str, self.words)]
+        self.process = subprocess.Popen(words, stdout=self.output, stderr=self.output, process_group=0)
+
+    def training(self, batch_size):
+        """Its figures after the first two lines of metrics. What those took beyond that pace is start-up."""
+        rows = [json.loads(line) for line in self.metrics.read_text().splitlines()]
+        step_seconds = (self.marks[-1] - self.marks[1]) / (rows[-1]["step"] - rows[1]["step"])
+        waits = [row["data_wait"] for row in rows[2:] if "data_wait" in row]
+        return {
+            "images_per_s": batch_size / step_seconds,
+            "start_seconds": self.marks[1] - rows[1]["step"] * step_seconds,
+            "peak_gb": self.peak_gb,
+        } | ({"data_wait": statistics.mean(waits)} if waits else {})
 
 
-def describe(device: torch.device) -> str:
-    name = (
-        torch.cuda.get_device_name()
-        if device.type == "cuda"
-        else f"{torch.get_num_threads()} {platform.machine()} cores"
-    )
-    return f"{name}, torch {torch.__version__}"
+def resident_peak(pid):
+    """In bytes; 0 once it has ended. `getrusage` would count the parent's memory too."""
+    return 1024 * sum(map(int, re.findall(r"VmHWM:\s+(\d+)", Path(f"/proc/{pid}/status").read_text())))
 
 
-def peer_python(*packages: str) -> str:
-    """A Python with `packages` on top of this one's, so with the same torch. lightly pins an older omegaconf."""
-    if all(importlib.util.find_spec(package) for package in packages):
+def race(contenders):
+    running = list(contenders)
+    try:
+        while running:
+            running = [contender for contender in running if contender.turn()]
+    finally:
+        for contender in running:
+            if contender.process and contender.process.returncode is None:
+                os.killpg(contender.process.pid, signal.SIGKILL)
+
+
+def compare(rows, peers, flop_per_image):
+    """Adds each row's ratios to the fastest of the `peers`, and its share of the matrix rate."""
+    best = max((rows[name] for name in peers), key=lambda row: row["images_per_s"])
+    rate = hardware.matrix_rate(DEVICE, PRECISION)
+    for name, row in rows.items():
+        flop = flop_per_image[name] if isinstance(flop_per_image, dict) else flop_per_image
+        row["speed_ratio"] = row["images_per_s"] / best["images_per_s"]
+        row["memory_ratio"] = row["peak_gb"] / best["peak_gb"]
+        row["matrix_share"] = row["images_per_s"] * flop / rate
+    return rows
+
+
+def race_training(contenders, batch_size, flop_per_image):
+    race(contenders.values())
+    rows = {name: contender.training(batch_size) for name, contender in contenders.items()}
+    return compare(rows, [name for name, contender in contenders.items() if contender.peer], flop_per_image)
+
+
+def script(name, *arguments, python=sys.executable):
+    """The command of one of the contenders/."""
+    return [python, "-m", f"bench.contenders.{name}", *arguments]
+
+
+def through_api(function, *arguments, **keywords):
+    return [sys.executable, "-c", f"import icvit; icvit.{function}(*{arguments!r}, **{keywords!r})"]
+
+
+def peer_python(package):
+    """A Python with `package` on top of this one's, so with the same torch. lightly pins an older omegaconf."""
+    if importlib.util.find_spec(package):
         return sys.executable
     folder = Path(__file__).parent / ".venv-peer"
-    python, ready = folder / "bin" / "python", folder / "+".join(packages)
+    python, ready = folder / "bin" / "python", folder / package
     if not ready.exists():
         subprocess.run([sys.executable, "-m", "venv", folder], check=True)
         (site_packages,) = folder.glob("lib/python*/site-packages")
         (site_packages / "parent.pth").write_text(f"import site; site.addsitedir({sysconfig.get_path('purelib')!r})")
-        subprocess.run([python, "-m", "pip", "install", "-q", "--no-warn-conflicts", *packages], check=True)
+        subprocess.run([python, "-m", "pip", "install", "-q", "--no-warn-conflicts", package], check=True)
         ready.touch()
-    return str(python)
-
-
-def report(title: str, results: dict[str, dict[str, float]], as_json: bool) -> None:
-    if as_json:
-        print(json.dumps({"setup": title, "results": results}))
-        return
-    columns = list(next(iter(results.values())))
-    table = Table("", *(column.replace("_", " ") for column in columns), title=title)
-    for name, row in results.items():
-        table.add_row(name, *(f"{row[column]:.3g}" for column in columns))
-    Console(width=130).print(table)
+    return python

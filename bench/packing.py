@@ -1,49 +1,32 @@
-"""How fast `icvit shards` is, and how much memory it takes (Linux). The images are synthetic.
+"""How fast `icvit shards` is, and how much memory it takes."""
 
-python bench/packing.py speed      beside a plain tifffile + ShardWriter loop, and the codec alone
-python bench/packing.py scaling    10,000 and 100,000 small images
-python bench/packing.py scene      one 10,980 x 10,980 x 13 scene in tiles
-"""
-
-import argparse
 import io
 import os
 import shutil
 import statistics
 import subprocess
 import sys
-import tempfile
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 import imagecodecs
 import numpy as np
 import tifffile
 
+from bench import inputs
+from bench.harness import Result
+from bench.inputs import DISTINCT_IMAGES, camera_like
+
 WORKERS = 2
-DISTINCT_IMAGES = 16  # the others are links to these, so every contender reads from the page cache
-
-
-def camera_like(shape: tuple[int, ...], seed: int) -> np.ndarray:
-    """12-bit blobs with shot noise."""
-    rng = np.random.default_rng(seed)
-    y, x = np.ogrid[: shape[-2], : shape[-1]]
-    return rng.poisson(100 + 1500 * (np.sin(y / 17 + seed) * np.cos(x / 23)).clip(0) ** 2, shape).astype(np.uint16)
 
 
 def write_images(folder: Path, count: int, shape: tuple[int, ...]) -> list[Path]:
-    folder.mkdir()
-    paths = [folder / f"{number}.tif" for number in range(count)]
-    for number, path in enumerate(paths):
-        if number < DISTINCT_IMAGES:
-            image = camera_like(shape, number)
-            tifffile.imwrite(path, image, photometric="minisblack", metadata={"axes": "CYX"})
-        else:
-            path.hardlink_to(paths[number % DISTINCT_IMAGES])
-    return paths
+    write = partial(tifffile.imwrite, photometric="minisblack", metadata={"axes": "CYX"})
+    return inputs.write_images(folder, count, shape, ".tif", write)
 
 
 def plain_loop(paths: list[Path], out: Path) -> None:
@@ -108,7 +91,7 @@ def timed(work: Callable[[Path], float | None], scratch: Path) -> tuple[float, f
     return seconds, result
 
 
-def speed(scratch: Path) -> None:
+def speed(scratch: Path) -> Result:
     import webdataset  # noqa: F401  (its import is not the plain loop's work)
 
     paths = write_images(scratch / "images", 2300, (5, 512, 512))
@@ -118,32 +101,34 @@ def speed(scratch: Path) -> None:
         "codec alone": lambda out: codec_alone(paths),
     }
     rounds = [[timed(work, scratch)[0] for work in contenders.values()] for _ in range(3)]
-    for name, times in zip(contenders, zip(*rounds, strict=True), strict=True):
-        rate = len(paths) / statistics.median(times)
-        print(f"{name}: {rate:.0f} images/s of 5 x 512 x 512 ({', '.join(f'{seconds:.1f} s' for seconds in times)})")
+    rates = [len(paths) / statistics.median(times) for times in zip(*rounds, strict=True)]
+    rows = {
+        name: {"images_per_s": rate, "speed_ratio": rate / rates[0]}
+        for name, rate in zip(contenders, rates, strict=True)
+    }
+    return Result("Packing 5 x 512 x 512, beside tifffile + ShardWriter and the codec alone", rows, "2 times the loop")
 
 
-def scaling(scratch: Path) -> None:
+def scaling(scratch: Path) -> Result:
+    rows = {}
     for count in (10_000, 100_000):
-        folder = write_images(scratch / str(count), count, (3, 32, 32))[0].parent
+        write_images(folder := scratch / str(count), count, (3, 32, 32))
         before = sum(os.times()[2:4])  # the CPU time of children is steadier than the clock
         seconds, peak = timed(lambda out, folder=folder: icvit_shards(folder, out), scratch)
         cpu = sum(os.times()[2:4]) - before
-        print(f"{count:,} images of 3 x 32 x 32: {seconds:.1f} s, {cpu:.1f} CPU s, {peak:.0f} MB")
+        rows[f"{count:,} images"] = {"seconds": seconds, "cpu_seconds": cpu, "peak_mb": peak}
+    return Result("Packing images of 3 x 32 x 32", rows)
 
 
-def scene(scratch: Path) -> None:
+def scene(scratch: Path) -> Result:
     side, block, path = 10_980, camera_like((13, 512, 512), 0).transpose(1, 2, 0).copy(), scratch / "scene.tif"
     tiles = (block for _ in range((side // 512 + 1) ** 2))
     layout = {"photometric": "minisblack", "planarconfig": "contig", "tile": (512, 512), "compression": "zstd"}
     tifffile.imwrite(path, tiles, shape=(side, side, 13), dtype="uint16", compressionargs={"level": 1}, **layout)
     seconds, peak = timed(lambda out: icvit_shards(path, out, "--tile", "256"), scratch)
-    print(f"{side:,} x {side:,} x 13 in tiles of 256: {seconds:.1f} s, {peak:.0f} MB")
+    return Result(
+        "Packing a scene in tiles of 256", {f"{side:,} x {side:,} x 13": {"seconds": seconds, "peak_mb": peak}}
+    )
 
 
-if __name__ == "__main__":
-    benchmarks = {"speed": speed, "scaling": scaling, "scene": scene}
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("benchmark", choices=benchmarks)
-    with tempfile.TemporaryDirectory() as folder:
-        benchmarks[parser.parse_args().benchmark](Path(folder))
+BENCHMARKS = {"packing": speed, "packing-scaling": scaling, "packing-scene": scene}

@@ -1,82 +1,99 @@
-"""A ViT-S/16 DINOv2 step (2 x 224 + 8 x 96 px, 65,536 prototypes), beside the same step from lightly and timm.
+"""DINOv2 on a ViT-S with 2 global and 8 local crops and 65,536 prototypes, beside the same from lightly and timm.
 
-    python bench/pretraining.py [--compile] [--json]
-
-It runs on a GPU where there is one. The first run installs lightly into bench/.venv-peer.
+lightly has no Sinkhorn-Knopp for these losses, so the equal work is the paper's: centering and AdamW.
 """
 
-import argparse
-import itertools
-import sys
-import tempfile
-from pathlib import Path
+from typing import NamedTuple
 
-import harness
-import numpy as np
-
+from bench.harness import ICVIT, ON_GPU, Contender, Result, peer_python, race, race_training, script, through_api
+from bench.inputs import images_and_shards
 from icvit import config as configs
-from icvit import hardware
-from icvit.data.loader import stream
-from icvit.jobs.pretrain import pretraining_batches
-from icvit.jobs.shards import shards
-from icvit.models.vit import ViT
-from icvit.tasks.distillation import Distillation
 from icvit.tasks.distillation_config import PretrainConfig
-from icvit.training.stepper import Stepper
 
-PEER = "lightly + timm"
-HEAD_FLOP_PER_IMAGE = 9.5e9  # about 31 masked and 10 cls rows, forward and backward, and the teacher's
+CPU_TARGET = "1.5 times the peer, or 0.7 of the matrix rate; 0.6 of its memory"
 
 
-def contend(batch_size: int, precision: str, mode: str, targets: str) -> None:
-    """icvit's step, from raw planes to updated weights."""
-    settings = [f"batch_size={batch_size}", f"precision={precision}", f"loss.targets={targets}", "steps=1000"]
-    config = configs.load(PretrainConfig, ["dinov2", "vit-s16", "model.layerscale=1e-5", *settings])
-    config.resolve(train_rows=0)
-    device = hardware.pick_device()
-    with tempfile.TemporaryDirectory() as folder:
-        for number, image in enumerate(np.random.default_rng(0).poisson(400, (16, 224, 224))):
-            np.save(Path(folder) / f"{number}.npy", image.astype(np.uint16))
-        source = shards(folder, Path(folder) / ".shards", workers=1)
-        batches = list(stream(pretraining_batches(config, [source], np.ones(1)), range(8), 0, device))
-    stepper = Stepper(Distillation(config, ViT(config.model)), config, device, mode == "compiled")
-    numbered = enumerate(itertools.cycle(batches), start=100)
-    harness.serve(lambda: stepper(*reversed(next(numbered))), device)
+class Case(NamedTuple):
+    channels: int
+    size: int
+    local_size: int
+    patch_size: int
+    batch_size: int
+    steps: int
+    log_every: int
+
+    def __str__(self):
+        return f"ViT-S/{self.patch_size} on {self.channels} x {self.size} x {self.size}, batch {self.batch_size}"
+
+    def settings(self, *more):
+        """Compiled, as any run of real length is."""
+        return [
+            *("dinov2-paper", f"vit-s{self.patch_size}", "drop_path=0.1", "compile=true", "eval_every=0"),
+            *(f"model.image_size={self.size}", f"crops.local_size={self.local_size}"),
+            *(f"{key}={getattr(self, key)}" for key in ("batch_size", "steps", "log_every")),
+            *more,
+        ]
+
+    def inputs(self, folder):
+        return images_and_shards(folder, 4 * self.batch_size, (self.channels, self.size, self.size))
+
+    def flop(self):
+        return configs.load(PretrainConfig, self.settings()).flop_per_image(1)
+
+    def command(self, data, run, *more):
+        words = [*ICVIT, "pretrain", *self.settings(*more), "--data", data, "--out", run]
+        return Contender(words, run / "metrics.jsonl")
+
+    def peer(self, images, folder, mode, reach):
+        metrics = folder / f"peer-{mode}.jsonl"
+        words = script("lightly_dinov2", images, metrics, mode, reach, *self[1:], python=peer_python("lightly"))
+        return Contender(words, metrics, peer=True)
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--batch", type=int, help="16 on a CPU, 128 on a GPU")
-    parser.add_argument("--precision", default="auto")
-    parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--compile", action="store_true", help="compile both sides")
-    parser.add_argument("--json", action="store_true")
-    args = parser.parse_args()
-    device = hardware.pick_device()
-    batch_size, precision = (
-        args.batch or (128 if device.type == "cuda" else 16),
-        hardware.pick_precision(args.precision, device),
-    )
-    common = [str(batch_size), precision, "compiled" if args.compile else "eager"]
-    ours = [sys.executable, __file__, "contend", *common]
-    peer = [harness.peer_python("lightly"), str(Path(__file__).with_name("pretraining_peer.py")), *common]
-    # lightly has no Sinkhorn-Knopp for these losses, so the equal work is centering. Sinkhorn is icvit's default.
-    results = harness.race(
-        {PEER: peer, "icvit": [*ours, "centering"], "icvit, Sinkhorn": [*ours, "sinkhorn"]}, args.rounds
-    )
-    config = PretrainConfig()
-    config.resolve(train_rows=0)
-    limit = harness.matrix_rate(device, hardware.DTYPES[precision]) / (config.flop_per_image(1) + HEAD_FLOP_PER_IMAGE)
-    for row in results.values():
-        row["images_per_s"] = batch_size / row["seconds"]
-        row["speed_ratio"] = results[PEER]["seconds"] / row["seconds"]
-        row["memory_ratio"] = row["peak_gb"] / results[PEER]["peak_gb"]
-        row["share_of_matrix_rate"] = row["images_per_s"] / limit
-    harness.report(f"{harness.describe(device)}, {precision}, batch {batch_size}, {common[-1]}", results, args.json)
+# A GPU's runs are long enough that the batches which the peer's workers have made ahead count for little.
+LARGE = Case(8, 224, 96, 16, 256, 100, 20) if ON_GPU else Case(8, 224, 96, 16, 16, 7, 1)
+SMALL = Case(18, 32, 16, 8, 512, 100, 20) if ON_GPU else Case(18, 32, 16, 8, 64, 9, 1)
 
 
-if __name__ == "__main__":
-    if sys.argv[1:2] == ["contend"]:
-        contend(int(sys.argv[2]), *sys.argv[3:])
-    else:
-        main()
+def end_to_end(folder, case, gpu_target):
+    images, data = case.inputs(folder)
+    contenders = {f"lightly, {mode}": case.peer(images, folder, mode, "all") for mode in ("eager", "compiled")}
+    contenders["icvit pretrain"] = case.command(data, folder / "cli")
+    if case is SMALL:  # a fourth large one would not fit in a laptop's memory
+        words = through_api("pretrain", *case.settings(), data=data, out=str(folder / "api"))
+        contenders["icvit.pretrain()"] = Contender(words, folder / "api" / "metrics.jsonl")
+    rows = race_training(contenders, case.batch_size, case.flop())
+    return Result(f"Pretraining end to end: {case}", rows, gpu_target if ON_GPU else CPU_TARGET)
+
+
+def step_alone(folder):
+    case = LARGE._replace(steps=30, log_every=5) if ON_GPU else LARGE
+    images, data = case.inputs(folder)
+    contenders = {"lightly, compiled": case.peer(images, folder, "compiled", "step")}
+    variants = {"icvit": [], "icvit, Sinkhorn": ["loss.targets=sinkhorn"], "icvit, eager": ["compile=false"]}
+    for number, (name, more) in enumerate(variants.items()):
+        metrics = folder / f"{number}.jsonl"
+        contenders[name] = Contender(script("icvit_step", data, metrics, *case.settings(*more)), metrics)
+    return Result(f"The pretraining step alone: {case}", race_training(contenders, case.batch_size, case.flop()))
+
+
+def restart(folder):
+    """The same command twice, the first time with an empty compile cache."""
+    case, rows = LARGE._replace(steps=1, log_every=1), {}
+    _, data = case.inputs(folder)
+    for name in ("cold", "warm"):
+        contender = case.command(data, folder / name)
+        contender.words = ["env", f"TORCHINDUCTOR_CACHE_DIR={folder / 'cache'}", *contender.words]
+        race([contender])
+        rows[f"{name} cache"] = {"first_step_seconds": contender.marks[0]}
+    return Result(f"From the command to the end of its first step: {case}", rows, "30 s with a warm cache")
+
+
+BENCHMARKS = {
+    "pretrain-224": lambda folder: end_to_end(
+        folder, LARGE, "2 times the peer and 2,000 images/s, data wait under 0.05; half its memory"
+    ),
+    "pretrain-32": lambda folder: end_to_end(folder, SMALL, "3 times the peer"),
+    "pretrain-step": step_alone,
+    "restart": restart,
+}

@@ -1,18 +1,9 @@
-"""The speed of scoring, on synthetic features and images.
+"""The speed of scoring, on synthetic features and images: CHAMMI's 1-NN, the linear probe and channel subsets."""
 
-    python bench/scoring.py chammi     1-NN at CHAMMI's size, beside faiss-cpu's flat index (pip install faiss-cpu)
-    python bench/scoring.py probe      the linear probe, beside a sweep of scikit-learn's LogisticRegression
-    python bench/scoring.py subsets    all 255 subsets of 8 channels, beside separate passes
-
-Each contender of `chammi` is a process of its own, so that its peak memory is its own.
-"""
-
-import argparse
 import csv
 import json
 import subprocess
 import sys
-import tempfile
 import time
 import warnings
 from dataclasses import replace
@@ -20,8 +11,8 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from harness import describe, report, serve
 
+from bench.harness import Result
 from icvit import hardware
 from icvit.data.packing.benchmarks.chammi import METADATA, PARTS
 from icvit.evaluation import chammi, chammi_files
@@ -90,10 +81,14 @@ def faiss_classifier(tasks, features, _config):
     return classify
 
 
+def answer(work):
+    print(json.dumps({"seconds": timed(work)[0], "peak_gb": hardware.peak_memory(CPU) / 1e9}))
+
+
 def contend(name, folder):
     """In a process of its own. Only `command` is timed with its reading, checks and bootstrap."""
     if name == "command":
-        return serve(lambda: evaluate_chammi(data=[folder], features=folder), CPU)
+        return answer(lambda: evaluate_chammi(data=[folder], features=folder))
     hardware.keep_freed_memory()  # as every command does
     classifier = faiss_classifier if name == "faiss" else chammi.CLASSIFIERS["knn"]
     sources = [chammi.Tasks.of(part, chammi_files.read_metadata(folder, part)) for part in PARTS]
@@ -105,7 +100,7 @@ def contend(name, folder):
         ]
         np.save(folder / name, torch.cat([predicted for by_task in each for predicted in by_task.values()]).numpy())
 
-    return serve(predict, CPU)
+    return answer(predict)
 
 
 def in_float64(folder, places):
@@ -128,23 +123,22 @@ def in_float64(folder, places):
     return np.array(predictions)
 
 
-def bench_chammi():
-    with tempfile.TemporaryDirectory() as folder:
-        write_chammi(Path(folder))
-        results = {}
-        for name in ("icvit", "faiss", "command"):
-            words = [sys.executable, __file__, "chammi", "--contender", name, folder]
-            results[name] = json.loads(subprocess.run(words, input=b"\n", stdout=subprocess.PIPE, check=True).stdout)
-        ours, theirs = (np.load(f"{folder}/{name}.npy") for name in ("icvit", "faiss"))
-        differing = np.flatnonzero(ours != theirs)
-        right = (ours[differing] == in_float64(Path(folder), differing)).sum()
+def bench_chammi(folder):
+    write_chammi(folder)
+    results = {
+        name: json.loads(subprocess.check_output([sys.executable, "-m", "bench.scoring", name, folder]))
+        for name in ("icvit", "faiss", "command")
+    }
+    ours, theirs = (np.load(folder / f"{name}.npy") for name in ("icvit", "faiss"))
+    differing = np.flatnonzero(ours != theirs)
+    right = (ours[differing] == in_float64(folder, differing)).sum()
     for row in results.values():
         row["speedup"] = results["faiss"]["seconds"] / row["seconds"]
     agreement = f"{len(differing)} of {len(ours):,} predictions differ, and float64 sides with icvit on {right}"
-    return f"CHAMMI, cosine 1-NN: {agreement}", results
+    return Result(f"CHAMMI, cosine 1-NN: {agreement}", results)
 
 
-def bench_probe():
+def bench_probe(_folder):
     """Both choose among 13 settings on the same validation rows, and are scored on others."""
     from sklearn.linear_model import LogisticRegression
     from sklearn.preprocessing import StandardScaler
@@ -165,15 +159,16 @@ def bench_probe():
         return max(models, key=lambda model: model.score(scaled[validation], labels[validation])).predict(scaled[test])
 
     runs = {"icvit": timed(ours), "scikit-learn": timed(theirs)}
-    return f"Linear probe, {len(train):,} rows of {WIDTH} features, {classes} classes", {
+    rows = {
         name: {"seconds": seconds, "speedup": runs["scikit-learn"][0] / seconds}
         | {"errors_percent": 100 * float((predicted != labels[test]).mean())}
         for name, (seconds, predicted) in runs.items()
     }
+    return Result(f"Linear probe, {len(train):,} rows of {WIDTH} features, {classes} classes", rows)
 
 
 @torch.no_grad()
-def bench_subsets():
+def bench_subsets(_folder):
     """ViT-S/16. A frozen encoder's pass is timed on a few images, and scaled to the rows that k-NN is timed on."""
     hardware.keep_freed_memory()
     torch.manual_seed(0)
@@ -193,24 +188,16 @@ def bench_subsets():
     one_pass = per_image * (len(train) + len(queries))
     voting, voted = timed(lambda: knn_on_subsets(train, labels, queries, chosen, KnnConfig()))
     plain = [knn_predict(train[:, s].flatten(1), labels, queries[:, s].flatten(1), KnnConfig()) for s in chosen[::16]]
-    return "255 subsets of 8 channels", {
+    rows = {
         "DC-ViT, against separate passes": {"seconds": together, "baseline_seconds": apart, "ratio": together / apart}
         | {"differing": float((ours.argmax(2) != theirs.argmax(2)).sum())},
         "single-channel, against one pass": {"seconds": one_pass + voting, "baseline_seconds": one_pass}
         | {"ratio": 1 + voting / one_pass, "differing": float((voted[::16] != torch.stack(plain)).sum())},
     }
+    return Result("255 subsets of 8 channels", rows)
 
 
 BENCHMARKS = {"chammi": bench_chammi, "probe": bench_probe, "subsets": bench_subsets}
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("benchmark", choices=BENCHMARKS)
-    parser.add_argument("--json", action="store_true")
-    parser.add_argument("--contender", nargs=2, help=argparse.SUPPRESS)
-    arguments = parser.parse_args()
-    if arguments.contender:
-        contend(arguments.contender[0], Path(arguments.contender[1]))
-    else:
-        title, results = BENCHMARKS[arguments.benchmark]()
-        report(f"{title} ({describe(CPU)})", results, arguments.json)
+    contend(sys.argv[1], Path(sys.argv[2]))

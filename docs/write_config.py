@@ -6,12 +6,14 @@ import json
 import re
 import types
 import typing
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
 
 from icvit.evaluation.config import EmbedConfig, EvalConfig
 from icvit.launch.site import Site
+from icvit.models.config import ViTConfig
+from icvit.tasks import adaptive
 from icvit.tasks.distillation_config import PretrainConfig
 from icvit.tasks.supervised_config import FinetuneConfig
 
@@ -22,7 +24,13 @@ OPENING = """\
 <!-- Written by docs/write_config.py. Edit the dataclasses, then run it. -->
 
 Presets and YAML files merge from left to right, and `key=value` pairs come last. A dotted key is a nested mapping in a
-file. The defaults below are those before any preset; a run's `config.yaml` has the values that it used."""
+file. The defaults below are those before any preset; a run's `config.yaml` has the values that it used. Those with
+a star [adapt](pretraining.md#defaults-that-adapt), and have the value shown only with `adapt=false`."""
+SHAPE = adaptive.input_shape([], 0, 64, 8)
+ADAPTED = {
+    "pretrain": SHAPE | adaptive.pretraining(PretrainConfig(model=ViTConfig(image_size=64)), 1, continued=False),
+    "finetune": SHAPE | adaptive.finetuning(FinetuneConfig(), pretrained=False),
+}
 SECTIONS = [  # title, opening, schema, and the schema whose keys it shares
     ("pretrain", "", PretrainConfig, None),
     ("finetune", "", FinetuneConfig, None),
@@ -36,20 +44,21 @@ def page() -> str:
     parts = [OPENING]
     for title, opening, schema, shared in SECTIONS:
         listed = set(rows(shared())) if shared else set()
-        table = "\n".join(row for row in rows(schema()) if row not in listed)
+        table = "\n".join(row for row in rows(schema(), marked=ADAPTED.get(title, ())) if row not in listed)
         parts.append(f"## {title}\n\n{opening}| Key | Default | Type | Meaning |\n|---|---|---|---|\n{table}")
     return "\n\n".join(parts) + "\n"
 
 
-def rows(config: Any, prefix: str = "") -> Iterator[str]:
+def rows(config: Any, prefix: str = "", marked: Collection[str] = ()) -> Iterator[str]:
     hints = typing.get_type_hints(type(config))
     for field in dataclasses.fields(config):
         value, meaning = getattr(config, field.name), comment(type(config), field.name).replace("|", r"\|")
         if dataclasses.is_dataclass(value):
             yield f"| **{prefix}{field.name}** | | | {meaning} |"
-            yield from rows(value, f"{prefix}{field.name}.")
+            yield from rows(value, f"{prefix}{field.name}.", marked)
         else:
-            yield f"| `{prefix}{field.name}` | `{json.dumps(value)}` | {type_name(hints[field.name])} | {meaning} |"
+            default = f"`{json.dumps(value)}`" + ("*" if prefix + field.name in marked else "")
+            yield f"| `{prefix}{field.name}` | {default} | {type_name(hints[field.name])} | {meaning} |"
 
 
 def comment(schema: type, name: str) -> str:

@@ -2,14 +2,17 @@
 
 import ctypes
 import functools
+import math
 import os
 import platform
 import shutil
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Literal, ParamSpec, TypeVar
 
+import psutil
 import torch
 from torch import Tensor
 from torch.utils._triton import has_triton
@@ -17,6 +20,7 @@ from torch.utils._triton import has_triton
 from icvit.errors import require
 
 Precision = Literal["auto", "bf16", "fp16", "fp32", "fp64"]
+AttentionKernel = Literal["auto", "products", "sums", "fused", "xformers"]
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32, "fp64": torch.float64}
 
 # Compiling takes about a minute and saves a share of every step; below this much work (in FLOP) it does not repay.
@@ -78,6 +82,36 @@ def cpu_count() -> int:
     """The cores allotted to this process, which under Slurm are fewer than the machine's."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     return max(1, cores // int(os.environ.get("LOCAL_WORLD_SIZE", "1")))
+
+
+def peak_memory(device: torch.device) -> int:
+    """The most bytes that this process has held on the device."""
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated(device)
+    return int(psutil.Process().memory_info().rss)  # it never falls, after `keep_freed_memory`
+
+
+def usable_memory(device: torch.device) -> int:
+    """The bytes that this process holds on the device, and those that are free."""
+    if device.type == "cuda":
+        return torch.cuda.memory_reserved(device) + torch.cuda.mem_get_info(device)[0]
+    return int(psutil.Process().memory_info().rss + psutil.virtual_memory().available)
+
+
+def matrix_rate(device: torch.device, precision: Precision) -> float:
+    """The best FLOP/s that large matrix products reach here."""
+    side = 8192 if device.type == "cuda" else 2048
+    matrix, times = torch.randn(side, side, device=device).to(DTYPES[precision]), [math.inf]
+    while len(times) <= 12 and sum(times[1:]) < 2:
+        started = time.perf_counter()
+        (matrix @ matrix)[0, 0].item()
+        times.append(time.perf_counter() - started)
+    return 2 * side**3 / min(times)
+
+
+def describe(device: torch.device) -> str:
+    cores = f"{cpu_count()} {platform.machine()} cores"
+    return f"{torch.cuda.get_device_name(device)} and {cores}" if device.type == "cuda" else cores
 
 
 def pick_workers(workers: int | None, device: torch.device) -> int:

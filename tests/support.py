@@ -16,6 +16,8 @@ from icvit.training.run import Run
 ROOT = Path(__file__).parent.parent
 REAL_DATA = ROOT.parent / "shared" / "data"
 needs_real_data = pytest.mark.skipif(not REAL_DATA.is_dir(), reason="the real images are not beside the checkout")
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
+DEVICES = ["cpu", pytest.param("cuda", marks=needs_gpu)]
 
 # A model small enough that a step takes milliseconds.
 MODEL = ["model={width: 16, depth: 3, heads: 2, patch_size: 4, image_size: 16}"]

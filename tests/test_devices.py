@@ -1,23 +1,24 @@
 """Steps on each device that is present, against float64 on the CPU. bench/gpu.sh runs these first."""
 
+import shutil
+
 import pytest
 import torch
-from support import BASICS, MICRO, MODEL
+from support import BASICS, DEVICES, MICRO, MODEL, final_tensors, needs_gpu
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from icvit import config as configs
 from icvit.data.loader import stream
 from icvit.data.order import source_shares
 from icvit.jobs.finetune import Finetuning
-from icvit.jobs.pretrain import pretraining_batches
+from icvit.jobs.pretrain import pretrain, pretraining_batches
 from icvit.models.vit import ViT
 from icvit.tasks.distillation import Distillation
 from icvit.tasks.distillation_config import PretrainConfig
 from icvit.tasks.supervised_config import FinetuneConfig
+from icvit.training.run import Run
 from icvit.training.stepper import Stepper
 
-needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
-DEVICES = ["cpu", pytest.param("cuda", marks=needs_gpu)]
 RECIPES = [
     "pretrain ibot optimizer.kind=muon",
     "pretrain ibot loss.targets=centering channels.count=2 model.image_size=48",
@@ -27,7 +28,7 @@ RECIPES = [
 
 
 def build(sources, recipe, device, precision, compiled=False):
-    """A stepper, and a step's batches on its device."""
+    """A stepper, and what makes its batches."""
     job, *words = (word.replace(":", ": ") for word in recipe.split())
     torch.manual_seed(0)
     if job == "pretrain":
@@ -40,12 +41,17 @@ def build(sources, recipe, device, precision, compiled=False):
         config.resolve(1)
         finetuning = Finetuning(config, sources, None, torch.device("cpu"))
         task, batches = finetuning.task, finetuning.batches
-    (batch,) = stream(batches, range(1), 0, torch.device(device))
-    return Stepper(task, config, torch.device(device), compiled), batch
+    return Stepper(task, config, torch.device(device), compiled), batches
+
+
+def first_step(*arguments, **options):
+    stepper, batches = build(*arguments, **options)
+    (batch,) = stream(batches, range(1), 0, stepper.device)
+    return stepper, batch
 
 
 def loss_and_gradient(*arguments, **options):
-    stepper, batch = build(*arguments, **options)
+    stepper, batch = first_step(*arguments, **options)
     logged = next(logged for logged in (stepper(batch, 1) for _ in range(20)) if not logged["skipped"])  # fp16's scale
     moments = [value for name, value in sorted(stepper.optimizer.state().items()) if name.startswith("exp_avg.")]
     return logged["loss"].item(), torch.cat([moment.flatten() for moment in moments]).double().cpu()
@@ -83,9 +89,21 @@ class HostReads(TorchDispatchMode):
 @pytest.mark.parametrize("recipe", RECIPES)
 @pytest.mark.parametrize("device", DEVICES)
 def test_the_host_reads_no_tensor_during_a_step(sources, recipe, device):
-    stepper, batch = build(sources, recipe, device, "bf16")
+    stepper, batch = first_step(sources, recipe, device, "bf16")
     with HostReads() as reads:
         loss = stepper(batch, 1)["loss"]
         assert not reads.seen
         loss.item()
     assert reads.seen
+
+
+@needs_gpu
+def test_a_compiled_cuda_run_resumes(data, tmp_path):
+    """Within rounding, as a GPU adds up gradients in no fixed order."""
+    settings = [*MICRO, "steps=12", "checkpoint_every=6", "compile=true", "workers=2"]
+    whole = pretrain(*settings, data=data, out=tmp_path / "whole")
+    resumed = shutil.copytree(whole, tmp_path / "resumed")
+    Run(resumed).checkpoint_of(12).unlink()
+    assert Run(resumed).last_step() == 6
+    pretrain(*settings, data=data, out=resumed)
+    torch.testing.assert_close(*(final_tensors(run, "task.teacher.") for run in (resumed, whole)), rtol=0, atol=1e-3)

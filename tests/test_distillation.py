@@ -109,7 +109,9 @@ def plain_update(name, weight, gradient, config):
 )
 def test_a_whole_fast_step_matches_a_plain_float64_one(sources, settings):
     sources = sources[:1] if "fused" in settings else sources
-    config, stepper, batches = build(sources, "precision=fp64", "optimizer.clip=0.5", *settings.split())
+    config, stepper, batches = build(
+        sources, "precision=fp64", "optimizer.clip=0.5", "optimizer.kind=adamw", *settings.split()
+    )
     before = copy.deepcopy(stepper.task.state_dict())
     student, teacher = textbook.under(before, "student."), textbook.under(before, "teacher.")
     trained = [name for name, value in stepper.task.student.named_parameters() if value.requires_grad]

@@ -62,6 +62,7 @@ def test_embeddings_are_each_channels_features_in_listing_order_with_training_st
     weights, known = load_weights(pretrained), {channel.name: channel for channel in sources[1].manifest.channels}
     for image, row in zip(images, features_in(out), strict=True):
         for plane, name, actual in zip(image, ["vh", "vv"], row.reshape(2, -1), strict=True):
+            plane = plane * float(np.sqrt((known[name].mean ** 2 + known[name].std ** 2) / np.mean(plane**2)))
             scores = torch.from_numpy((plane - known[name].mean) / known[name].std)
             tokens = textbook.vit(weights.tensors, weights.description.backbone, scores[None])
             np.testing.assert_allclose(actual, torch.cat([tokens[0], tokens[1:].mean(0)]), atol=1e-4)

@@ -67,7 +67,7 @@ def test_eval_prints_one_json_object(pretrained, data, protocol):
 def test_the_test_split_plays_no_part_in_choosing_the_probe(pretrained, tmp_path):
     images = (
         np.random.default_rng(0).integers(255, size=(60, 1, 16, 16), dtype=np.uint8)
-        // np.array([1, 2] * 30, np.uint8)[:, None, None, None]
+        | np.array([0, 192] * 30, np.uint8)[:, None, None, None]
     )
     results = []
     for name, test_labels in (("right", ["a", "b"]), ("swapped", ["b", "a"])):

@@ -140,7 +140,7 @@ def test_changing_channel_counts_cause_no_steady_recompiling(sources, monkeypatc
 def test_held_out_rows_are_never_trained_on_and_labels_follow_their_images(tmp_path):
     images = np.arange(30, dtype=np.uint8)[:, None, None, None] + np.zeros((1, 1, 4, 4), np.uint8)
     source = pack_arrays(tmp_path / "set", images, label=["abc"[number % 3] for number in range(30)])
-    job, _ = build([source], "batch_size=48")
+    job, _ = build([source], "batch_size=48", "data.normalize=dataset")
     ((batch,),) = job.batches(0)
     (channel,) = source.manifest.channels
     seen = (batch.planes[:, 0, 0, 0] * channel.std + channel.mean).round().long()

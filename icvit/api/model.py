@@ -13,8 +13,9 @@ from icvit.data.images import fit_square
 from icvit.data.shards import Channel
 from icvit.errors import UserError, require
 from icvit.evaluation.config import EmbedConfig
-from icvit.evaluation.encoder import fill_absent_channels
+from icvit.evaluation.encoder import Pace, fill_absent_channels
 from icvit.models.channel_vit import ChannelViT
+from icvit.models.kernels import use_kernel
 from icvit.models.pooling import Pooled, Tokens
 from icvit.weights.description import Description
 from icvit.weights.matching import choose_scaling, finetuned_source, match_source, read_statistics
@@ -71,7 +72,7 @@ def _default_channels(description: Description, stats: str | None, source: str |
 class Model(nn.Module):
     """Scales and resizes images as `icvit embed` does, and gives their features. NaN marks missing pixels."""
 
-    moments: Tensor | None  # (2, C, 1, 1): means and standard deviations
+    moments: Tensor | None  # (3, C, 1, 1): means, standard deviations and root mean squares
 
     def __init__(
         self,
@@ -103,7 +104,7 @@ class Model(nn.Module):
 
     def scale_by(self, mean: np.ndarray, std: np.ndarray) -> None:
         """From now on, standardise the channels with these (C,) statistics."""
-        moments = np.stack([mean, np.where(std == 0, 1, std)])[..., None, None]
+        moments = np.stack([mean, np.where(std == 0, 1, std), np.hypot(mean, std)])[..., None, None]
         self.moments = torch.tensor(moments, dtype=torch.float32, device=next(self.parameters()).device)
 
     def forward(self, images: Batch) -> Tensor:
@@ -127,12 +128,15 @@ class Model(nn.Module):
         """(B, len(self.classes)), of a finetuned model."""
         return self.classify(images)[1]
 
-    @torch.no_grad()
     def embed(self, images: Batch) -> np.ndarray:
-        """As calling the model, for any number of images: in batches, without gradients, as NumPy."""
-        size = self.config.batch_size
+        """The features of any number of images as NumPy: in batches, and in the precision of `icvit embed`."""
         _require_batch(images)
-        return torch.cat([self(images[at : at + size]).float().cpu() for at in range(0, len(images), size)]).numpy()
+        device = next(self.parameters()).device
+        use_kernel(self.config.attention, device)
+        pace = Pace(self.config, self.description.backbone, device, len(images), len(images[0]), self.grid**2 + 1)
+        with pace.computing():
+            starts = range(0, len(images), pace.batch_size)
+            return torch.cat([self(images[at : at + pace.batch_size]).float().cpu() for at in starts]).numpy()
 
     def tokens(self, images: Batch) -> Tokens:
         """The last block's output, after the final norm."""
@@ -181,7 +185,11 @@ class Model(nn.Module):
         """As `data.scaling.standardize`, in a form that runs on the device and passes gradients."""
         planes = torch.where(planes.isfinite(), planes, torch.nan)
         if self.moments is not None:
-            return ((planes - self.moments[0]) / self.moments[1]).nan_to_num(0)
+            mean, std, usual = self.moments
+            if self.description.normalize == "exposure":
+                own = planes.detach().double().square().nanmean(dim=(2, 3), keepdim=True).sqrt()
+                planes = planes * torch.where(own * usual > 0, usual / own, 1).float()
+            return ((planes - mean) / std).nan_to_num(0)
         centred = planes.double() - planes.detach().double().nanmean(dim=(2, 3), keepdim=True)
         std = centred.detach().square().nanmean(dim=(2, 3), keepdim=True).sqrt()
         return (centred / torch.where(std > 0, std, 1)).nan_to_num(0).float()

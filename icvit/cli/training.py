@@ -1,11 +1,18 @@
 """The commands that make weights."""
 
 import shlex
+from datetime import timedelta
 from typing import Any
 
 import click
 
 from icvit.cli import options
+
+REMEDIES = {
+    "loader": "Raise workers, move the shards to a local disk, or pack large images with --tile.",
+    "matrix products": "Only a smaller model, fewer tokens or more devices would help much.",
+    "small operations": "Try a larger batch_size, or compile=true.",
+}
 
 run_folder = click.option("--out", required=True, metavar="RUN", help="The run's folder. The same command resumes it.")
 
@@ -68,4 +75,36 @@ def demo(out: str) -> None:
         click.get_current_context().find_root().command.main(words, "icvit", standalone_mode=False)
 
 
-COMMANDS = [demo, pretrain, finetune]
+@click.command()
+@click.argument("command", type=click.Choice(["pretrain", "finetune"]))
+@options.settings
+@options.data
+@click.option("--weights", metavar="W", help=f"As the command would be given. {options.WEIGHTS_HELP}")
+@click.option("--seconds", type=click.FloatRange(0, 3600), default=10, show_default=True, help="Of timed steps.")
+@options.as_json
+def bench(command: str, settings: tuple[str, ...], as_json: bool, **arguments: Any) -> None:
+    """Time a training command on this machine: speed, memory, the largest batch and the whole run.
+
+    \b
+    Example:
+      icvit bench pretrain vit-s16 --data shards/cells epochs=100
+    """
+    from icvit.jobs.bench import bench
+
+    result = bench(command, *settings, **arguments)
+    if as_json:
+        options.print_json(result)
+        return
+    lines = {
+        "Hardware": "{hardware}, {precision}, " + ("compiled" if result["compiled"] else "not compiled"),
+        "Speed": "{images_per_s:,.1f} images/s: {matrix_share:.0%} of the matrix rate, {data_wait:.0%} data wait",
+        "Memory": "{peak_gb:.1f} GB at batch_size={batch_size} accumulate={accumulate}",
+        "Largest batch": "about {largest_batch:,} images at a time; for more, set accumulate",
+        "Whole run": f"{timedelta(seconds=round(result['run_seconds']))} for {{steps:,}} steps, without validation",
+        "Limited by": "{limit}. " + REMEDIES[result["limit"]],
+    }
+    for name, text in lines.items():
+        click.echo(f"{name:15}{text.format(**result)}")
+
+
+COMMANDS = [demo, pretrain, finetune, bench]

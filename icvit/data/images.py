@@ -42,6 +42,7 @@ class Images:
     size: int
     fit: Fit = "crop"
     interpolation: Interpolation = "bicubic"
+    equal_exposure: bool = False
 
     def batches(self, batch_size: int, workers: int, device: torch.device) -> Iterator[Tensor]:
         """(B, C, size, size) on the device, in the order of the rows."""
@@ -56,5 +57,5 @@ class Images:
         places = zip(rows["shard"].to_pylist(), rows["slot"].to_pylist(), strict=True)
         images = [self.source.read_valid(shard, slot, self.channels) for shard, slot in places]
         for image in images:
-            standardize(image, self.statistics)
+            standardize(image, self.statistics, self.equal_exposure)
         return [torch.from_numpy(np.stack(list(same))) for _, same in itertools.groupby(images, key=np.shape)]

@@ -28,11 +28,11 @@ SUBSTITUTE_DRAWS = 100
 @dataclass
 class DataConfig:
     weights: dict[str, float] = field(default_factory=dict)  # source name -> its part of the mix; default: by size
-    normalize: Normalization = "dataset"  # z-score by the train split's statistics, or each plane by its own
+    normalize: Normalization = "exposure"  # take out each plane's gain, keep it (dataset), or z-score it alone
 
 
 def stream(
-    make: Callable[[int], Batch], numbers: range, workers: int, device: torch.device
+    make: Callable[[int], Batch], numbers: Sequence[int], workers: int, device: torch.device
 ) -> Generator[Batch, None, None]:
     """`make(number)` for each number in order, computed ahead by `workers` processes, with its tensors on `device`."""
     loader = DataLoader(
@@ -122,7 +122,7 @@ class TrainingSamples:
             self.damaged.add(sample)
             raise
         statistics = [source.manifest.channels[channel] for channel in channels]
-        zeros = standardize(planes, statistics if self.normalize == "dataset" else None)
+        zeros = standardize(planes, None if self.normalize == "per-image" else statistics, self.normalize == "exposure")
         # Crops of a huge image are shrunk anyway. Averaging it down to 2-4 view sizes first bounds a batch's memory.
         if (factor := min(planes.shape[1:]) // (2 * view_size)) > 1:
             height, width = (side - side % factor for side in planes.shape[1:])

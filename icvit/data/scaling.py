@@ -1,5 +1,6 @@
 """From stored values to what a model sees: z-scores in float32, never clipped."""
 
+import math
 from collections.abc import Sequence
 from typing import Literal
 
@@ -7,10 +8,12 @@ import numpy as np
 
 from icvit.data.shards import Channel
 
-Normalization = Literal["dataset", "per-image"]
+# dataset: z-score by the channel's statistics. per-image: by the plane's own. exposure: as dataset, after multiplying
+# the plane to the channel's root mean square, which takes out the lamp and the gain but keeps the contrast.
+Normalization = Literal["exposure", "dataset", "per-image"]
 
 
-def standardize(planes: np.ndarray, channels: Sequence[Channel] | None) -> np.ndarray:
+def standardize(planes: np.ndarray, channels: Sequence[Channel] | None, equal_exposure: bool = False) -> np.ndarray:
     """Z-score float32 (C, H, W) in place, by the channels' statistics or, with None, by each plane's own.
 
     Nodata, NaN and infinity become 0, the mean. Returns (C,): where a stored 0 now lies.
@@ -18,19 +21,23 @@ def standardize(planes: np.ndarray, channels: Sequence[Channel] | None) -> np.nd
     zeros = np.empty(len(planes), np.float32)
     for index, plane in enumerate(planes):
         valid = np.isfinite(plane)
-        if channels is not None:
-            mean, std = channels[index].mean, channels[index].std
-        elif valid.any():
-            mean, std = (
-                float(plane.mean(where=valid, dtype=np.float64)),
-                float(plane.std(where=valid, dtype=np.float64)),
-            )
+        complete = valid.all()
+        values = plane.ravel() if complete else plane[valid]
+        if channels is None:
+            mean = float(values.mean(dtype=np.float64)) if len(values) else 0.0
+            std = _root_mean_square(np.subtract(values, mean, dtype=np.float64)) or 1.0
         else:
-            mean, std = 0.0, 1.0
-        std = std or 1.0  # a constant channel
+            mean, std = channels[index].mean, channels[index].std or 1.0  # it is 0 for a constant channel
+            usual = math.hypot(mean, channels[index].std)
+            if equal_exposure and usual and (own := _root_mean_square(values)):
+                mean, std = mean * own / usual, std * own / usual
         plane -= mean
         plane /= std
-        if not valid.all():
+        if not complete:
             plane[~valid] = 0
         zeros[index] = -mean / std
     return zeros
+
+
+def _root_mean_square(values: np.ndarray) -> float:
+    return math.sqrt(np.einsum("i,i", values, values, dtype=np.float64) / max(1, len(values)))

@@ -5,7 +5,7 @@ from typing import Literal
 
 from icvit.data.images import Fit, Interpolation
 from icvit.errors import require
-from icvit.hardware import Precision
+from icvit.hardware import AttentionKernel, Precision
 
 MAX_SUBSETS = 4095
 
@@ -46,6 +46,7 @@ class EmbedConfig:
     workers: int | None = None
     precision: Precision = "auto"
     compile: Literal["auto", "true", "false"] = "auto"
+    attention: AttentionKernel = "auto"
 
     def __post_init__(self) -> None:
         require(self.batch_size >= 1, f"batch_size must be at least 1, got {self.batch_size}.")

@@ -1,6 +1,7 @@
 """A frozen model applied to the images of one source."""
 
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 
 import pyarrow as pa
 import torch
@@ -12,6 +13,7 @@ from icvit.data.shards import Channel, Source
 from icvit.errors import require
 from icvit.evaluation.config import EmbedConfig, FeatureConfig
 from icvit.models.channel_vit import ChannelViT
+from icvit.models.config import ViTConfig
 from icvit.models.vit import ViT
 from icvit.weights.description import Description
 
@@ -21,6 +23,24 @@ Outputs = dict[str, Tensor]
 Forward = Callable[[Tensor], Outputs]
 
 CPU_BATCH_VALUES = 2**21  # of tokens times width; larger batches fall out of the cache and run slower
+
+
+class Pace:
+    """How `count` images of `planes` channels go through a frozen model: batch size, precision and compiler."""
+
+    def __init__(
+        self, config: EmbedConfig, backbone: ViTConfig, device: torch.device, count: int, planes: int, tokens: int
+    ) -> None:
+        self.device, self.precision = device, hardware.pick_precision(config.precision, device)
+        self.compiled = hardware.should_compile(config.compile, device, count * planes * backbone.flop(tokens))
+        self.batch_size = config.batch_size
+        if device.type == "cpu":
+            self.batch_size = min(self.batch_size, max(1, CPU_BATCH_VALUES // (planes * tokens * backbone.width)))
+
+    @contextmanager
+    def computing(self) -> Iterator[None]:
+        with torch.no_grad(), hardware.autocast(self.device, self.precision), hardware.compiling(self.compiled):
+            yield
 
 
 class Encoder:
@@ -91,14 +111,11 @@ class Encoder:
             self.size,
             config.input.fit,
             config.input.interpolation,
+            self.description.normalize == "exposure",
         )
-        batch_size = config.batch_size
-        if self.device.type == "cpu":
-            batch_size = min(batch_size, max(1, CPU_BATCH_VALUES // (planes * self.tokens * backbone.width)))
-        compiled = hardware.should_compile(config.compile, self.device, len(rows) * planes * backbone.flop(self.tokens))
-        workers = hardware.pick_workers(config.workers, self.device)
-        for batch in images.batches(batch_size, workers, self.device):
-            with torch.no_grad(), hardware.autocast(self.device, self.precision), hardware.compiling(compiled):
+        pace = Pace(config, backbone, self.device, len(rows), planes, self.tokens)
+        for batch in images.batches(pace.batch_size, hardware.pick_workers(config.workers, self.device), self.device):
+            with pace.computing():
                 outputs = (forward or self)(batch.to(hardware.weight_dtype(self.precision)))
             yield {name: values.float() for name, values in outputs.items()}
 

@@ -19,6 +19,9 @@ channels = json.loads(pathlib.Path(FOLDER, "{SIDECAR}").read_bytes())["descripti
 mean, std = (numpy.array([channel[key] for channel in channels])[:, None, None] for key in ("mean", "std"))"""
 BY_IMAGE = "mean, std = raw.mean(axis=(2, 3), keepdims=True), raw.std(axis=(2, 3), keepdims=True)"
 BY_OWN_DATA = "mean, std = raw.mean(axis=(0, 2, 3), keepdims=True), raw.std(axis=(0, 2, 3), keepdims=True)"
+EQUAL_EXPOSURE = """\
+own = numpy.sqrt(numpy.square(raw, dtype=float).mean(axis=(2, 3), keepdims=True))
+raw = raw * numpy.hypot(mean, std) / numpy.where(own > 0, own, 1)"""
 SCALE = "images = ((raw - mean) / numpy.where(std > 0, std, 1)).astype(numpy.float32)"
 
 
@@ -55,6 +58,7 @@ def _code(description: Description, library: str, usage: str) -> str:
         return usage.format(choice=f"source={description.sources[0].name!r}" if description.sources else PER_IMAGE)
     vit = description.backbone
     moments = BY_IMAGE if description.normalize == "per-image" else BY_DATASET if description.sources else BY_OWN_DATA
+    moments += f"\n{EQUAL_EXPOSURE}" if description.normalize == "exposure" else ""
     planes = f"planes = images.reshape(-1, {vit.in_channels}, {vit.image_size}, {vit.image_size})"
     lines = ["import json, numpy, pathlib", "", moments, SCALE, *([] if description.finetuned else [planes])]
     return "\n".join([*lines, "", usage])
@@ -63,7 +67,8 @@ def _code(description: Description, library: str, usage: str) -> str:
 def _preprocessing(description: Description) -> str:
     by = "each image's own" if description.normalize == "per-image" else "that channel's, over the training pixels"
     alone = description.finetuned is None and description.backbone.in_channels == 1
-    return (
+    exposure = "Multiply each plane so that its root mean square is its channel's, sqrt(mean² + std²). "
+    return (exposure if description.normalize == "exposure" else "") + (
         f"Z-score each channel, with a mean and standard deviation that are {by}. Do not clip; missing pixels become "
         f"0. Then resize the short side to {description.backbone.image_size} px (bicubic, antialiased) and take the "
         "centre." + (" The model sees one channel at a time: join the channels' features yourself." if alone else "")

@@ -9,6 +9,7 @@ from icvit.data.shards import Source
 from icvit.errors import UserError
 from icvit.evaluation.config import EmbedConfig
 from icvit.evaluation.encoder import Encoder
+from icvit.models.kernels import use_kernel
 from icvit.weights.matching import choose_scaling, finetuned_source, own_source
 from icvit.weights.store import Weights
 
@@ -38,5 +39,6 @@ def open_encoder(
             f"{source.name}. Say how to scale them: stats=SHARD_FOLDER or stats=FILE.json to scale several sets alike, "
             "stats=data for this set's own, stats=per-image, or source=NAME for a trained source's."
         )
+    use_kernel(config.attention, device)
     model = weights.model().to(device, hardware.weight_dtype(hardware.pick_precision(config.precision, device)))
     return Encoder(model, description, source, names, scaling.statistics, config, trained), scaling.origin

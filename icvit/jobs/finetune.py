@@ -1,6 +1,6 @@
 """`icvit finetune`: a classifier on all channels, from pretrained weights or from scratch."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 
@@ -9,6 +9,7 @@ import pyarrow as pa
 import torch
 
 from icvit import distributed, hardware
+from icvit.config import Settings
 from icvit.console import hushed, say
 from icvit.data.labels import TrainLabels, class_numbers, is_multi_label, labelled_rows, train_and_validation
 from icvit.data.loader import TrainingSamples
@@ -21,10 +22,12 @@ from icvit.evaluation.accuracy import score_rows
 from icvit.evaluation.config import EmbedConfig
 from icvit.evaluation.encoder import Encoder
 from icvit.files import Addresses
-from icvit.jobs.runs import RunRequest, announce, batch_layout, take_architecture
+from icvit.jobs.runs import RunRequest, adapt, announce, batch_layout, shape_model
 from icvit.jobs.train import train
+from icvit.tasks import adaptive
 from icvit.tasks.supervised import Supervised
 from icvit.tasks.supervised_config import FinetuneConfig
+from icvit.training.run import Run
 from icvit.weights.description import Description, TrainedSource
 from icvit.weights.store import Weights, header
 from icvit.weights.transfer import load_into_channel_vit
@@ -34,13 +37,9 @@ def finetune(*settings: str, data: Addresses, out: str | Path, weights: str | Pa
     """Start or resume the run in `out`. `settings` are presets, YAML files and `key=value` pairs."""
     device = hardware.pick_device()
     with distributed.process_group(device):
-        request = RunRequest(FinetuneConfig, settings, data, out, weights, _resolve)
+        request = RunRequest(FinetuneConfig, settings, data, out, weights, resolve)
         if not request.finished():
-            job = Finetuning(request.config, request.sources, request.start, device)
-            cost = request.config.flop_per_image(job.shares @ [len(source.channel_names) for source in job.sources])
-            validate = partial(job.validate, request.validated_sources())
-            stored = header(job.description, job.task.weights_prefix)
-            train(request, job.task, device, job.batches, validate, stored, cost)
+            train(request, Finetuning(request.config, request.sources, request.start, device), device)
     return request.run.folder
 
 
@@ -48,27 +47,31 @@ def rehearse(
     *settings: str, data: Addresses, out: str | Path, weights: str | Path | None = None
 ) -> RunRequest[FinetuneConfig]:
     """Raise the mistakes that `finetune` would, without training or writing."""
-    request = RunRequest(FinetuneConfig, settings, data, out, weights, _resolve)
+    request = RunRequest(FinetuneConfig, settings, data, out, weights, resolve)
     with hushed():
         Finetuning(request.config, request.sources, request.start, torch.device("cpu"))
     return request
 
 
-def _resolve(config: FinetuneConfig, request: RunRequest[FinetuneConfig]) -> None:
+def resolve(config: FinetuneConfig, settings: Settings, request: RunRequest[FinetuneConfig]) -> adaptive.Values:
     sources, start = request.sources, request.start
     require(
         config.parallel != "fsdp" or len(sources) == 1,  # each source in a micro-batch is a pass through the blocks
         "parallel=fsdp finetunes on one source: with several, processes would fall out of step. Use parallel=ddp.",
     )
     require(start or not config.freeze_backbone, "freeze_backbone=true needs --weights to freeze.")
-    if start:
-        take_architecture(config, request.settings, start)
+    adapted = shape_model(config, settings, request)
     config.model.in_channels = 1
     train = [_rows(config, source)[0] for source in sources]
     if config.classifier.multi_label is None:
         config.classifier.multi_label = any(map(is_multi_label, train))
         config.classifier.__post_init__()
+    config.count_steps(sum(map(len, train)))
+    if "steps" not in settings and (config.steps or 0) < adaptive.LEAST_FINETUNING_STEPS:  # giving epochs sets it too
+        adapted |= adapt(config, settings, {"steps": adaptive.LEAST_FINETUNING_STEPS})
+    adapted |= adapt(config, settings, adaptive.finetuning(config, pretrained=start is not None))
     config.resolve(sum(map(len, train)))
+    return adapted
 
 
 def _rows(config: FinetuneConfig, source: Source) -> tuple[pa.Table, pa.Table | None]:
@@ -103,6 +106,8 @@ class Finetuning:
         say(f"Finetuning {self.description.kind()} of {millions:.1f}M parameters.")
         new = load_into_channel_vit(model, start, self.description) if start else list(model.state_dict())
         self.task = Supervised(config, model, labels, new).to(device)
+        self.header = header(self.description, self.task.weights_prefix)
+        self.flop_per_image = config.flop_per_image(self.shares @ [len(source.channel_names) for source in sources])
         announce(config, sources, self.shares, [len(rows) for rows in train])
 
     def _batches(self, train: Sequence[pa.Table], labels: Sequence[TrainLabels]) -> SupervisedBatches:
@@ -121,6 +126,9 @@ class Finetuning:
             config.loss.sources == "sum",
         )
 
+    def validator(self, sources: Sequence[Source], run: Run) -> Callable[[int], dict[str, float]]:
+        return partial(self.validate, sources)
+
     def validate(self, sources: Sequence[Source], step: int) -> dict[str, float]:
         """Score the current weights with all channels, and keep them if they are the best so far."""
         config, scores = self.config, {}
@@ -128,7 +136,7 @@ class Finetuning:
         settings = EmbedConfig(workers=config.workers, precision=config.precision, compile="false")
         for number, (source, rows) in enumerate(zip(sources, self.validation, strict=True)):
             if rows is not None:
-                statistics = source.manifest.channels if config.data.normalize == "dataset" else None
+                statistics = None if config.data.normalize == "per-image" else source.manifest.channels
                 encoder = Encoder(
                     self.task.model, self.description, source, source.channel_names, statistics, settings, number
                 )

@@ -15,16 +15,18 @@ from icvit.data.shards import Source
 from icvit.errors import require
 from icvit.files import Addresses
 from icvit.jobs.sources import open_sources
+from icvit.tasks import adaptive
+from icvit.tasks.adaptive import Values
 from icvit.training.config import TrainingConfig
 from icvit.training.run import Run
 from icvit.training.sinks import require_installed
-from icvit.weights.store import Weights, load_weights
+from icvit.weights.store import load_weights
 
 Config = TypeVar("Config", bound=TrainingConfig)
 
 # These change how a run goes, not what it learns, so they may differ when it resumes.
 HARMLESS = (
-    *("workers", "compile", "accumulate", "parallel", "recompute"),
+    *("workers", "compile", "cuda_graph", "attention", "accumulate", "parallel", "recompute"),
     *("log_every", "sinks", "checkpoint_every", "checkpoint_minutes", "max_damaged"),
 )
 
@@ -39,9 +41,9 @@ class RunRequest(Generic[Config]):
         data: Addresses,
         out: str | Path,
         weights: str | Path | None,
-        resolve: Callable[[Config, "RunRequest[Config]"], None],
+        resolve: "Callable[[Config, configs.Settings, RunRequest[Config]], Values]",
     ) -> None:
-        """`resolve` fills in the values that follow from the data and the weights."""
+        """`resolve` fills in what follows from the data and the weights, and returns the values that it adapted."""
         self.settings, self.run = configs.gather(schema, words), Run(Path(out).expanduser())
         requested = configs.build(schema, self.settings)  # a typo should not wait for the data to be packed
         require_installed(requested.sinks)
@@ -60,22 +62,27 @@ class RunRequest(Generic[Config]):
             f"{folder} exists and is not a run. Give a new or empty folder as --out.",
         )
         asked = configs.flatten(requested)
-        resolve(requested, self)
+        self.adapted = resolve(requested, self.settings, self)
         got = configs.flatten(requested)
         if overruled := [
             f"{key}={got[key]}" for key in self.settings if key.startswith("model.") and asked[key] != got[key]
         ]:
             say(f"The weights or the data decide these settings: {', '.join(overruled)}")
         self.config = self._saved_config(requested, resolve) if self.resumes else requested
+        if self.adapted and not self.resumes:
+            shown = (f"{key}={_as_typed(value)}" for key, value in sorted(self.adapted.items()))
+            say(f"Chosen for this data and budget: {' '.join(shown)}")
         self.damage = DamageLog(self.run.damage_folder, self.config.max_damaged)
 
-    def _saved_config(self, requested: Config, resolve: Callable[[Config, "RunRequest[Config]"], None]) -> Config:
+    def _saved_config(
+        self, requested: Config, resolve: "Callable[[Config, configs.Settings, RunRequest[Config]], Values]"
+    ) -> Config:
         saved, schema = self.run.record(), type(requested)
         for key, what in (("job", "command"), ("data", "data"), ("weights", "--weights")):
             self._refuse_if(saved[key] != self.record[key], [f"{what}: {saved[key]} -> {self.record[key]}"])
         # Both commands are read with today's defaults, so that only what the user changed shows.
         original, config = configs.build(schema, saved["settings"]), configs.load(schema, [str(self.run.config_file)])
-        resolve(original, self)
+        resolve(original, saved["settings"], self)
         before, stored, now = configs.flatten(original), configs.flatten(config), configs.flatten(requested)
         free = HARMLESS if "group_size" in self.settings else (*HARMLESS, "group_size")  # it follows accumulate
         changed = [key for key in now if now[key] not in (before[key], stored[key]) and key not in free]
@@ -108,12 +115,36 @@ class RunRequest(Generic[Config]):
         return [Blanking(source, self.damage) for source in self.sources]
 
 
-def take_architecture(config: Any, settings: configs.Settings, weights: Weights) -> None:
-    """With --weights the architecture comes from them, except the input size. So does the scaling, unless it is set."""
-    size = config.model.image_size if "model.image_size" in settings else weights.description.backbone.image_size
-    config.model = configs.restore(type(config.model), asdict(weights.description.backbone) | {"image_size": size})
-    if "data.normalize" not in settings:
-        config.data.normalize = weights.description.normalize
+def shape_model(config: Any, settings: configs.Settings, request: RunRequest[Any]) -> Values:
+    """With --weights the architecture comes from them, and so do the input size and scaling unless they are set.
+
+    Without, and for other projects' weights, which saw other images, those follow the data.
+    """
+    start = request.start and request.start.description
+    if start:
+        size = config.model.image_size if "model.image_size" in settings else start.backbone.image_size
+        config.model = configs.restore(type(config.model), asdict(start.backbone) | {"image_size": size})
+    if start and start.sources:
+        if "data.normalize" not in settings:
+            config.data.normalize = start.normalize
+        return {}
+    size = config.model.image_size if "model.image_size" in settings else None
+    patch_size = config.model.patch_size if start or "model.patch_size" in settings else None
+    shape = adaptive.input_shape(request.sources, config.max_image_size, size, patch_size)
+    return adapt(config, settings, {key: value for key, value in shape.items() if not (start and "patch" in key)})
+
+
+def adapt(config: TrainingConfig, settings: configs.Settings, values: Values) -> Values:
+    """Set those `values` that no preset, file or pair has, and return them."""
+    unset = {key: value for key, value in values.items() if config.adapt and key not in settings}
+    for key, value in unset.items():
+        section, _, name = key.rpartition(".")
+        setattr(getattr(config, section) if section else config, name, value)
+    return unset
+
+
+def _as_typed(value: Any) -> str:
+    return ",".join(map(_as_typed, value)) if isinstance(value, tuple) else f"{value:g}"
 
 
 def batch_layout(config: TrainingConfig) -> distributed.BatchLayout:
@@ -122,13 +153,17 @@ def batch_layout(config: TrainingConfig) -> distributed.BatchLayout:
     )
 
 
-def announce(config: TrainingConfig, sources: Sequence[Source], shares: np.ndarray, sizes: Sequence[int]) -> None:
+def announce(config: Any, sources: Sequence[Source], shares: np.ndarray, sizes: Sequence[int]) -> None:
     """What will happen, before the first step."""
     steps, optimizer = config.steps or 0, config.optimizer
     say(
         f"{steps:,} steps at a global batch of {config.batch_size}. The learning rate rises to {optimizer.lr:.3g} "
         f"over {round(optimizer.warmup * steps):,} steps."
     )
+    if config.data.normalize != "dataset":
+        say(
+            f"data.normalize={config.data.normalize} hides how bright a plane is. If that is signal, set it to dataset."
+        )
     for source, share, rows in zip(sources, shares, sizes, strict=True):
         channels = source.manifest.channels
         say(

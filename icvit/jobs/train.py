@@ -10,8 +10,12 @@ from icvit import distributed, hardware
 from icvit.console import say
 from icvit.data.damage import Replacing
 from icvit.data.loader import TrainingSamples, stream
+from icvit.data.shards import Source
 from icvit.jobs.runs import RunRequest
+from icvit.models.kernels import use_kernel
+from icvit.training.config import TrainingConfig
 from icvit.training.loop import Loop
+from icvit.training.run import Run
 from icvit.training.saver import Saver, set_damaged_aside
 from icvit.training.signals import Stopped, listening
 from icvit.training.sinks import metrics_log
@@ -28,25 +32,42 @@ class Batches(Protocol):
         """This process's micro-batches."""
 
 
-def train(
-    request: RunRequest[Any],
-    task: Task,
-    device: torch.device,
-    batches: Batches,
-    validate: Callable[[int], dict[str, float]],
-    header: dict[str, Any],
-    flop_per_image: float,
-) -> None:
-    """From the newest sound checkpoint, or from the start, to the last step. `header` goes into every checkpoint."""
+class Job(Protocol):
+    """Pretraining or finetuning, ready to start."""
+
+    header: dict[str, Any]  # goes into every checkpoint
+    flop_per_image: float
+
+    @property
+    def task(self) -> Task: ...
+
+    @property
+    def batches(self) -> Batches: ...
+
+    def validator(self, sources: Sequence[Source], run: Run) -> Callable[[int], dict[str, float]]:
+        """What scores the weights after so many steps."""
+
+
+def make_stepper(job: Job, config: TrainingConfig, device: torch.device) -> Stepper:
+    # The whole run decides whether to compile, so that a resumed one computes as it did before.
+    images = (config.steps or 0) * config.batch_size / distributed.world_size()
+    use_kernel(config.attention, device)
+    return Stepper(
+        job.task, config, device, hardware.should_compile(config.compile, device, images * job.flop_per_image)
+    )
+
+
+def train(request: RunRequest[Any], job: Job, device: torch.device) -> None:
+    """From the newest sound checkpoint, or from the start, to the last step."""
     run, config = request.run, request.config
-    images = (config.steps - (run.last_step() or 0)) * config.batch_size / distributed.world_size()
-    compiled = hardware.should_compile(config.compile, device, images * flop_per_image)
-    stepper, workers = Stepper(task, config, device, compiled), hardware.pick_workers(config.workers, device)
+    validate = job.validator(request.validated_sources(), run)
+    stepper, workers = make_stepper(job, config, device), hardware.pick_workers(config.workers, device)
     say(
         f"Running on {distributed.world_size()} x {device.type} in {stepper.precision}, with {workers} loader "
-        f"workers each{'; compiling makes the first step slow' if compiled else ''}."
+        f"workers each{'; compiling makes the first step slow' if stepper.compiled else ''}."
     )
-    saver, make = Saver(run, header, config.checkpoint_minutes), Replacing(batches, batches.samples, request.damage)
+    saver = Saver(run, job.header, config.checkpoint_minutes)
+    make = Replacing(job.batches, job.batches.samples, request.damage)
     with listening() as stop, _held(request) as done, saver.thread, metrics_log(run, config, done) as log:
         loop = Loop(stepper, config, validate, log, saver, stop)
         if done is None:

@@ -1,5 +1,8 @@
 # CHAMMI. It has no validation split, so a finetuning run stands for its last weights.
+pretrain:
+  data: {normalize: dataset}
 finetune:
+  data: {normalize: dataset}
   keep: last
   classifier: {kind: proxy, temperature: 0.07}
   loss: {sources: sum}

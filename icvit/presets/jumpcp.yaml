@@ -1,5 +1,8 @@
 # JUMP-CP, plate BR00116991.
+pretrain:
+  data: {normalize: dataset}
 finetune:
+  data: {normalize: dataset}
   keep: best
   augment: {area: [1, 1], aspect: [1, 1], flips: false, turns: false}
   distort: {pad: 32, rotate: 0.5, defocus: 0.5, holes: 0.5}

@@ -1,7 +1,9 @@
 # So2Sat LCZ42, version 2.
 pretrain:
+  data: {normalize: dataset}
   model: {patch_size: 8, image_size: 32}
 finetune:
+  data: {normalize: dataset}
   model: {patch_size: 8, image_size: 32}
   keep: best
   augment: {area: [1, 1], aspect: [1, 1], flips: true, turns: true}

@@ -8,13 +8,13 @@ import torch
 from einops import rearrange
 from torch import Tensor, nn
 
-from icvit.data.multicrop import GLOBAL_CROPS, MultiCropBatch
+from icvit.data.multicrop import GLOBAL_CROPS, Masks, MultiCropBatch
 from icvit.data.views import Views, render
 from icvit.hardware import matmul_dtype
 from icvit.losses.koleo import koleo
 from icvit.losses.prototypes import Targets, cross_entropy, mean_logits, sinkhorn_bias
 from icvit.models.projection import HeadConfig, ProjectionHead
-from icvit.models.vit import ViT
+from icvit.models.vit import KeptPaths, ViT
 from icvit.tasks import collapse
 from icvit.tasks.backbone_rule import backbone_rule
 from icvit.tasks.distillation_config import PretrainConfig
@@ -31,11 +31,20 @@ class Rows(NamedTuple):
     weights: dict[Kind, Tensor]  # (B,) and (M,): each row's weight in its loss; 0 for padding
 
 
+class Crops(NamedTuple):
+    """A rendered micro-batch. Its shapes do not depend on the images' sizes."""
+
+    whole: Tensor  # the global crops, (2B, C, H, W)
+    local: Tensor | None
+    whole_kept: KeptPaths
+    local_kept: KeptPaths
+    masks: Masks | None
+
+
 class Lesson(NamedTuple):
     """A micro-batch, with what the teacher made of it."""
 
-    batch: MultiCropBatch
-    global_crops: Tensor  # (2B, C, H, W)
+    crops: Crops
     rows: Rows
     targets: dict[Kind, Targets]
 
@@ -62,6 +71,7 @@ class Network(nn.Module):
 class Distillation(Task):
     pairs: Tensor
     centres: Tensor
+    temperature: Tensor  # the teacher's, in this step
 
     def __init__(self, config: PretrainConfig, backbone: ViT) -> None:
         super().__init__()
@@ -74,6 +84,7 @@ class Distillation(Task):
         # Each student view learns from the teacher's global views other than itself.
         self.register_buffer("pairs", 1 - torch.eye(GLOBAL_CROPS + config.crops.local_count, GLOBAL_CROPS), False)
         self.register_buffer("centres", torch.zeros(len(self.kinds), config.head.prototypes))
+        self.register_buffer("temperature", torch.ones(()), False)
         self._mean_logits: list[Tensor] = []
         self._latest: tuple[Tensor, Targets] | None = None
 
@@ -86,31 +97,41 @@ class Distillation(Task):
         frozen_steps = 0 if layer.startswith("mlp") else round(self.config.head.freeze * self.steps)
         return ParameterRule(head, frozen_steps=frozen_steps)
 
-    def prepare(self, micro_batches: Sequence[MultiCropBatch], step: int) -> list[Lesson]:
-        """Run the teacher on every micro-batch first: Sinkhorn and the centres must see the whole global batch."""
-        crops = [self._render(batch, batch.global_views, self.config.model.image_size) for batch in micro_batches]
-        rows = [self._rows(batch) for batch in micro_batches]
-        features = [
-            self._split(self.teacher.backbone(images, wanted=read.wanted), read)
-            for images, read in zip(crops, rows, strict=True)
+    def stage(self, micro_batches: Sequence[MultiCropBatch], step: int) -> list[Crops]:
+        teacher, crops = self.config.teacher, self.config.crops
+        self.temperature.fill_(ramp(*teacher.temperature, step, round(teacher.temperature_warmup * self.steps)))
+        return [
+            Crops(
+                self._render(batch, batch.global_views, self.config.model.image_size),
+                self._render(batch, batch.local_views, crops.local_size or 0) if crops.local_count else None,
+                batch.global_kept,
+                batch.local_kept,
+                batch.masks,
+            )
+            for batch in micro_batches
         ]
-        targets = self._targets([self.teacher.project(part) for part in features], rows, step)
+
+    def prepare(self, staged: Sequence[Crops]) -> list[Lesson]:
+        """Run the teacher on every micro-batch first: Sinkhorn and the centres must see the whole global batch."""
+        rows = [self._rows(crops) for crops in staged]
+        features = [
+            self._split(self.teacher.backbone(crops.whole, wanted=read.wanted), read)
+            for crops, read in zip(staged, rows, strict=True)
+        ]
+        targets = self._targets([self.teacher.project(part) for part in features], rows)
         self._latest = features[0]["cls"][:, 0], targets[0]["cls"]
-        return [Lesson(*parts) for parts in zip(micro_batches, crops, rows, targets, strict=True)]
+        return [Lesson(*parts) for parts in zip(staged, rows, targets, strict=True)]
 
     def forward(self, lesson: Lesson) -> tuple[Tensor, dict[str, Tensor]]:
-        batch, config, backbone = lesson.batch, self.config, self.student.backbone
-        hidden = batch.masks.hidden if batch.masks else None
-        features = self._split(
-            backbone(lesson.global_crops, hidden, batch.global_kept, lesson.rows.wanted), lesson.rows
-        )
+        crops, config, backbone = lesson.crops, self.config, self.student.backbone
+        hidden = crops.masks.hidden if crops.masks else None
+        features = self._split(backbone(crops.whole, hidden, crops.whole_kept, lesson.rows.wanted), lesson.rows)
         losses = {}
         if config.loss.koleo:
             groups = rearrange(features["cls"], "(g n) v d -> v g n d", n=config.group_size)
             losses["koleo"] = koleo(groups).mean(dim=1).sum()
-        if config.crops.local_count:
-            local_crops = self._render(batch, batch.local_views, config.crops.local_size or 0)
-            local = backbone(local_crops, kept=batch.local_kept, wanted=1)
+        if crops.local is not None:
+            local = backbone(crops.local, kept=crops.local_kept, wanted=1)
             local = rearrange(local, "(b v) 1 1 d -> b v d", v=config.crops.local_count)
             features["cls"] = torch.cat([features["cls"], local], dim=1)
         prototypes, pairs = self.student.prototypes(), {"cls": self.pairs, "patch": self.pairs.new_ones(1, 1)}
@@ -140,20 +161,20 @@ class Distillation(Task):
     def _render(self, batch: MultiCropBatch, views: Views, size: int) -> Tensor:
         return render(batch.planes.to(self.centres.dtype), views, size).flatten(0, 1)
 
-    def _rows(self, batch: MultiCropBatch) -> Rows:
-        images, model = len(batch.planes), self.config.model
-        patches, sequences = (model.image_size // model.patch_size) ** 2, batch.planes.shape[1] // model.in_channels
+    def _rows(self, crops: Crops) -> Rows:
+        images, model = len(crops.whole) // GLOBAL_CROPS, self.config.model
+        patches, sequences = (model.image_size // model.patch_size) ** 2, crops.whole.shape[1] // model.in_channels
         leading = self.student.backbone.leading
         length = leading + sequences * patches
-        wanted = torch.arange(images * GLOBAL_CROPS, device=batch.planes.device) * length
+        wanted = torch.arange(images * GLOBAL_CROPS, device=crops.whole.device) * length
         pair_count = GLOBAL_CROPS * (len(self.pairs) - 1)
         weights: dict[Kind, Tensor] = {"cls": self.pairs.new_full((images,), 1 / (images * pair_count))}
-        if batch.masks:
-            places = batch.masks.places
+        if crops.masks:
+            places = crops.masks.places
             first_channel = places // patches * length + leading + places % patches
             channel_starts = torch.arange(sequences, device=places.device) * patches
             wanted = torch.cat([wanted, (first_channel + channel_starts[:, None]).flatten()])
-            weights["patch"] = batch.masks.weights.to(self.pairs).repeat(sequences) / (
+            weights["patch"] = crops.masks.weights.to(self.pairs).repeat(sequences) / (
                 sequences * images * GLOBAL_CROPS
             )
         return Rows(wanted, weights)
@@ -164,9 +185,8 @@ class Distillation(Task):
         parts = rearrange(tokens[:crops], "(b v) d -> b v d", v=GLOBAL_CROPS), tokens[crops:, None]
         return dict(zip(self.kinds, parts, strict=False))
 
-    def _targets(self, projected: list[dict[Kind, Tensor]], rows: list[Rows], step: int) -> list[dict[Kind, Targets]]:
-        config = self.config.teacher
-        temperature = ramp(*config.temperature, step, round(config.temperature_warmup * self.steps))
+    def _targets(self, projected: list[dict[Kind, Tensor]], rows: list[Rows]) -> list[dict[Kind, Targets]]:
+        temperature = self.temperature
         targets: list[dict[Kind, Targets]] = [{} for _ in projected]
         self._mean_logits = []
         for centre, (kind, prototypes) in zip(self.centres, self.teacher.prototypes().items(), strict=True):

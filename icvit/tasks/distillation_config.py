@@ -76,7 +76,13 @@ class PretrainConfig(TrainingConfig):
         )
 
     def flop_per_image(self, channels: int) -> float:
-        """Roughly, in the backbone: the teacher's forward pass, and the student's forward and backward passes."""
-        sizes = self.model.image_size, self.crops.local_size or 0
-        whole, local = (self.model.flop(1 + channels * (size // self.model.patch_size) ** 2) for size in sizes)
-        return 4 * GLOBAL_CROPS * whole + 3 * self.crops.local_count * local
+        """Of the textbook step: the teacher's forward pass, and the student's forward and backward passes."""
+        model, head, local_count = self.model, self.head, self.crops.local_count
+        whole, local = (
+            channels * (size // model.patch_size) ** 2 for size in (model.image_size, self.crops.local_size or 0)
+        )
+        masked = whole * self.masks.share * sum(self.masks.ratio) / 2 if self.loss.patch else 0
+        row = 2 * (head.hidden * (model.width + head.hidden + head.bottleneck) + head.bottleneck * head.prototypes)
+        return 4 * GLOBAL_CROPS * (model.flop(1 + whole) + (1 + masked) * row) + 3 * local_count * (
+            model.flop(1 + local) + row
+        )

@@ -42,7 +42,7 @@ def _optimizer() -> OptimizerConfig:
     return OptimizerConfig(
         base_lr=4e-4,
         base_batch=32,
-        weight_decay=(0.04, 0.04),
+        weight_decay=(0.1, 0.1),
         layer_decay=1.0,
         patch_lr=1.0,
         clip=1.0,
@@ -54,7 +54,7 @@ def _optimizer() -> OptimizerConfig:
 class FinetuneConfig(ChannelViTConfig, TrainingConfig):
     section = "finetune"
 
-    epochs: float | None = 50
+    epochs: float | None = 50  # unless this or steps is given, adapt makes it at least 2,500 steps
     batch_size: int = 32
     optimizer: OptimizerConfig = field(default_factory=_optimizer)
     model: ViTConfig = field(default_factory=ViTConfig)

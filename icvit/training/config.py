@@ -5,14 +5,14 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from icvit.errors import require
-from icvit.hardware import Precision
+from icvit.hardware import AttentionKernel, Precision
 
 MAX_GROUP_SIZE = 16
 
 
 @dataclass
 class OptimizerConfig:
-    kind: Literal["adamw", "muon"] = "adamw"  # muon trains the hidden matrices, and leaves the rest to AdamW
+    kind: Literal["adamw", "muon"] = "muon"  # muon trains the hidden matrices, and leaves the rest to AdamW
     lr: float | None = None  # the peak rate; null scales base_lr to the batch size
     base_lr: float = 4e-3
     base_batch: int = 1024
@@ -51,10 +51,14 @@ class TrainingConfig:
     batch_size: int = 128  # global: over all processes and micro-batches
     accumulate: int = 1  # micro-batches a step on each process
     group_size: int | None = None  # samples that share KoLeo, mask and drop path draws; null is up to 16
+    adapt: bool = True  # let the settings with a star follow the data and the budget, where they are not given
+    max_image_size: int = 224  # where model.image_size adapts, larger images are shrunk to this
     seed: int = 0
     workers: int | None = None  # loader processes; null follows the allotted cores
     precision: Precision = "auto"
     compile: Literal["auto", "true", "false"] = "auto"  # auto: where a compiler exists and the run repays it
+    cuda_graph: bool = True  # on one GPU, replay pretraining's passes as a graph
+    attention: AttentionKernel = "auto"  # auto picks by shape and device
     parallel: Literal["ddp", "fsdp"] = "ddp"  # fsdp splits weights, gradients and optimiser state over processes
     recompute: bool = False  # activation checkpointing: less memory, for one more forward pass of the blocks
     log_every: int = 20
@@ -66,7 +70,7 @@ class TrainingConfig:
     optimizer: OptimizerConfig = field(default_factory=OptimizerConfig)
 
     def __post_init__(self) -> None:
-        for key in ("batch_size", "accumulate", "group_size", "log_every", "checkpoint_every"):
+        for key in ("batch_size", "accumulate", "group_size", "max_image_size", "log_every", "checkpoint_every"):
             value = getattr(self, key)
             require(value is None or value >= 1, f"{key} must be at least 1, got {value}.")
         for key in ("steps", "epochs", "seed", "workers", "eval_every", "max_damaged"):
@@ -79,16 +83,19 @@ class TrainingConfig:
             f"batch_size ({self.batch_size}) must be a multiple of group_size ({self.group_size}).",
         )
 
-    def resolve(self, train_rows: int) -> None:
-        """Fill in the values that follow from the data and the batch size."""
+    def count_steps(self, train_rows: int) -> None:
         if self.steps is None:
             self.steps = math.ceil((self.epochs or 0) * train_rows / self.batch_size)
         self.epochs = None
+
+    def resolve(self, train_rows: int) -> None:
+        """Fill in the values that follow from the data and the batch size."""
+        self.count_steps(train_rows)
         if self.group_size is None:
             # An even number of groups where possible, so that a run can move to two processes; never a lone sample.
             fitting = [size for size in range(2, MAX_GROUP_SIZE + 1) if self.batch_size % (size * self.accumulate) == 0]
             even = [size for size in fitting if self.batch_size // size % 2 == 0]
             self.group_size = max(even or fitting, default=max(1, self.batch_size // self.accumulate))
         if self.eval_every is None:
-            self.eval_every = math.ceil(self.steps / 5)
+            self.eval_every = math.ceil((self.steps or 0) / 5)
         self.optimizer.lr = self.optimizer.peak_lr(self.batch_size)

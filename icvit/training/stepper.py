@@ -13,6 +13,7 @@ from icvit import distributed, hardware, tensorfile
 from icvit.training import parallel
 from icvit.training.config import TrainingConfig
 from icvit.training.optimizer import Optimizer
+from icvit.training.replay import Replayed
 from icvit.training.task import Task
 
 
@@ -32,16 +33,19 @@ class Stepper:
         self.optimizer = Optimizer(task, config.optimizer, peak_lr, config.steps or 0, self.precision)
         self.failures = torch.zeros((), dtype=torch.int64, device=device)  # steps in a row that were not finite
         self.model: nn.Module = task if self.sharded or distributed.world_size() == 1 else parallel.replicate(task)
+        self.gradients: Callable[[Sequence[Any]], dict[str, Tensor]] = self._gradients
+        if (
+            config.cuda_graph
+            and device.type == "cuda"
+            and self.model is task
+            and not (self.sharded or task.shapes_vary)
+        ):
+            self.gradients = Replayed(self._gradients, list(task.parameters()))
 
     def __call__(self, micro_batches: Sequence[Any], step: int) -> dict[str, Tensor]:
         """One step. Returns the scalars to log, still on the device."""
-        scalars: dict[str, Tensor] = {}
         with hardware.compiling(self.compiled, self.task.shapes_vary):
-            with torch.no_grad(), hardware.autocast(self.device, self.precision):
-                prepared = self.task.prepare(micro_batches, step)
-            for number, batch in enumerate(prepared, start=1):
-                for name, value in self._accumulate(batch, len(prepared), sync=number == len(prepared)).items():
-                    scalars[name] = scalars.get(name, 0) + value.detach() / len(prepared)
+            scalars = self.gradients(self.task.stage(micro_batches, step))
             loss = distributed.total(scalars["loss"])  # so that all processes skip a bad step together
             applied, norm = self.optimizer.step(step, loss)
             self.task.after_step(step, applied)
@@ -49,6 +53,15 @@ class Stepper:
         failed = ~loss.isfinite() if self.precision == "fp16" else ~applied
         self.failures = (self.failures + 1) * failed
         return scalars | {"grad_norm": norm, "skipped": ~applied}
+
+    def _gradients(self, staged: Sequence[Any]) -> dict[str, Tensor]:
+        with torch.no_grad(), hardware.autocast(self.device, self.precision):
+            prepared = self.task.prepare(staged)
+        scalars: dict[str, Tensor] = {}
+        for number, batch in enumerate(prepared, start=1):
+            for name, value in self._accumulate(batch, len(prepared), sync=number == len(prepared)).items():
+                scalars[name] = scalars.get(name, 0) + value.detach() / len(prepared)
+        return scalars
 
     def _accumulate(self, batch: Any, count: int, sync: bool) -> dict[str, Tensor]:
         hold_back = isinstance(self.model, DistributedDataParallel) and not sync

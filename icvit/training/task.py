@@ -23,9 +23,16 @@ class Task(nn.Module):
     def rule(self, parameter_name: str) -> ParameterRule:
         raise NotImplementedError
 
-    def prepare(self, micro_batches: Sequence[Any], step: int) -> Sequence[Any]:
-        """The work without gradients that must see the whole step. Returns one argument of `forward` each."""
+    def stage(self, micro_batches: Sequence[Any], step: int) -> Sequence[Any]:
+        """The work that depends on the step's number or on the images' sizes.
+
+        Unless `shapes_vary`, what follows it does the same operations at every step, so a GPU can replay them.
+        """
         return micro_batches
+
+    def prepare(self, staged: Sequence[Any]) -> Sequence[Any]:
+        """The work without gradients that must see the whole step. Returns one argument of `forward` each."""
+        return staged
 
     def lend(self, work: Callable[[], Any]) -> Any:
         """Runs work that uses the task's models outside a step. A sharded task hooks this to gather its weights."""

@@ -43,7 +43,7 @@ def test_importing_icvit_does_not_import_torch_and_every_name_is_there():
 )
 def test_a_loaded_model_gives_the_rows_of_embed(run, settings, channels, request, data, tmp_path):
     weights = request.getfixturevalue(run)
-    features = icvit.load(weights, *settings, channels=channels).embed(
+    features = icvit.load(weights, "precision=fp32", *settings, channels=channels).embed(
         images_of(icvit.ShardDataset(data[0], None, channels))
     )
     expected = embedded(weights, data[0], tmp_path / "e.parquet", *settings, channels=channels)
@@ -52,7 +52,7 @@ def test_a_loaded_model_gives_the_rows_of_embed(run, settings, channels, request
 
 def test_so_does_an_early_fusion_model_with_some_of_its_channels(data, tmp_path):
     run = icvit.pretrain(*MICRO, "steps=0", "channels.mode=fused", data=data[:1], out=tmp_path / "run")
-    features = icvit.load(run, channels=["er", "dna"]).embed(
+    features = icvit.load(run, "precision=fp32", channels=["er", "dna"]).embed(
         images_of(icvit.ShardDataset(data[0], None, ["er", "dna"]))
     )
     np.testing.assert_allclose(
@@ -65,7 +65,7 @@ def test_missing_pixels_constant_planes_and_mixed_sizes_are_treated_as_in_embed(
     images = [np.random.default_rng(n).normal(900, 5, (2, 16 + n, 20)).astype(np.float32) for n in range(4)]
     images[0][0, :5], images[1][1], images[2][0, 3, 3], images[3][1] = np.nan, 7, np.inf, np.nan
     plate = pack_arrays(tmp_path / "plate", images, ["x", "y"])
-    features = icvit.Embedder(pretrained, stats=stats).fit_transform(images)
+    features = icvit.Embedder(pretrained, settings=["precision=fp32"], stats=stats).fit_transform(images)
     expected = embedded(pretrained, plate.address, tmp_path / "e.parquet", f"stats={stats}")
     np.testing.assert_allclose(features, expected, atol=1e-3)
 

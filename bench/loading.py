@@ -1,18 +1,10 @@
-"""How soon the loader gives its first batch, and how much memory it takes, on an index of 10 million samples.
+"""The pretraining loader: its rate on one core, and its start and memory on an index of 10 million samples."""
 
-    python bench/loader.py [--samples N] [--sources N] [--channels N] [--seconds N] [--json]
-
-Manifests and indexes have their full size. The pixels are small, and all shards are links to the same two files, so
-this measures the bookkeeping and not a disk.
-"""
-
-import argparse
 import json
 import math
 import os
 import subprocess
 import sys
-import tempfile
 import time
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -21,11 +13,39 @@ import numpy as np
 import psutil
 import torch
 
+from bench.harness import Result
+
 SHARD_SAMPLES, BATCH_SIZE, SIDE = 4096, 1024, 16
 SETTINGS = [f"batch_size={BATCH_SIZE}", "steps=1e7"]
+SAMPLES, SOURCES, CHANNELS, SECONDS = 10_000_000, 75, 5, 25
+
+
+def rate(folder: Path) -> Result:
+    """A worker's whole job for a ViT-S/16: read, check, decode and scale planes; draw crops, masks and paths."""
+    from bench.inputs import images_and_shards
+    from icvit.jobs.pretrain import Pretraining, rehearse
+
+    makers = {}
+    for channels in (3, 40):
+        _, data = images_and_shards(folder / str(channels), 256, (channels, 224, 224))
+        for scaling in ("dataset", "per-image"):
+            request = rehearse("vit-s16", "batch_size=128", f"data.normalize={scaling}", data=data, out=folder / "run")
+            job = Pretraining(request.config, request.sources, None, torch.device("cpu"))
+            makers[f"{channels} channels, scaled {scaling}"] = job.batches
+    seconds = {name: [] for name in makers}
+    for step in range(20):
+        for name, make in makers.items():
+            started = time.process_time()
+            make(step)
+            seconds[name].append(time.process_time() - started)
+    rows = {name: {"images_per_s": 128 / np.median(times)} for name, times in seconds.items()}
+    return Result(
+        "The loader on one core: a 224 x 224 uint16 channel an image", rows, "3,000 images/s, for any channels"
+    )
 
 
 def build(folder: Path, samples: int, sources: int, channels: int) -> None:
+    """Full-size manifests and indexes. All shards are links to two small files, so no disk is measured."""
     from icvit.jobs.shards import shards
 
     (folder / "raw").mkdir()
@@ -78,30 +98,17 @@ def measure(folder: str, step: int, seconds: float) -> dict[str, float]:
     }
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    for name, default in {"samples": 10_000_000, "sources": 75, "channels": 5, "seconds": 25}.items():
-        parser.add_argument(f"--{name}", type=int, default=default)
-    parser.add_argument("--json", action="store_true")
-    parser.add_argument("--measure", nargs=2, help=argparse.SUPPRESS)
-    options = parser.parse_args()
-    if options.measure:
-        print(json.dumps(measure(options.measure[0], int(options.measure[1]), options.seconds)))
-        return
-    from harness import describe, report
+def start(folder: Path) -> Result:
+    build(folder, SAMPLES, SOURCES, CHANNELS)
+    words = [sys.executable, "-m", "bench.loading", folder / "sources"]
+    rows = {
+        f"from step {step:,}": json.loads(subprocess.check_output([*words, str(step)]))
+        for step in (0, 54_321, 9_000_000)
+    }
+    return Result(f"{SOURCES} sources of {CHANNELS} channels, batches of {BATCH_SIZE}; MB above `import torch`", rows)
 
-    with tempfile.TemporaryDirectory() as folder:
-        build(Path(folder), options.samples, options.sources, options.channels)
-        words = [sys.executable, __file__, f"--seconds={options.seconds}", "--measure", f"{folder}/sources"]
-        results = {
-            f"from step {step:,}": json.loads(subprocess.check_output([*words, str(step)]))
-            for step in (0, 54_321, 9_000_000)
-        }
-    title = (
-        f"{options.sources} sources of {options.channels} channels, batches of {BATCH_SIZE}; MB above `import torch`"
-    )
-    report(f"{title}; {describe(torch.device('cpu'))}", results, options.json)
 
+BENCHMARKS = {"loader": rate, "loader-start": start}
 
 if __name__ == "__main__":
-    main()
+    print(json.dumps(measure(sys.argv[1], int(sys.argv[2]), SECONDS)))
