@@ -17,6 +17,7 @@ from rich.table import Table
 
 from bench import attention, embedding, finetuning, harness, loading, packing, pretraining, scoring
 from icvit import hardware
+from icvit.console import hushed
 
 MODULES = (pretraining, finetuning, embedding, attention, loading, scoring, packing)
 BENCHMARKS = {name: function for module in MODULES for name, function in module.BENCHMARKS.items()}
@@ -42,7 +43,7 @@ def main():
     console, results = Console(width=140, stderr=arguments.json), {}
     console.print(setup)
     for name in arguments.names or BENCHMARKS:
-        with tempfile.TemporaryDirectory() as folder:
+        with tempfile.TemporaryDirectory() as folder, hushed():
             results[name] = BENCHMARKS[name](Path(folder))
         console.print(table(results[name]))
     if arguments.json:

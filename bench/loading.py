@@ -28,10 +28,10 @@ def rate(folder: Path) -> Result:
     makers = {}
     for channels in (3, 40):
         _, data = images_and_shards(folder / str(channels), 256, (channels, 224, 224))
-        for scaling in ("dataset", "per-image"):
+        for scaling in ("exposure", "dataset", "per-image"):
             request = rehearse("vit-s16", "batch_size=128", f"data.normalize={scaling}", data=data, out=folder / "run")
             job = Pretraining(request.config, request.sources, None, torch.device("cpu"))
-            makers[f"{channels} channels, scaled {scaling}"] = job.batches
+            makers[f"{channels} channels, {scaling}"] = job.batches
     seconds = {name: [] for name in makers}
     for step in range(20):
         for name, make in makers.items():

@@ -12,12 +12,13 @@ def scaled(plane, channel, **options):
 
 
 @pytest.mark.parametrize("mean", [0, -3, 500])
-def test_equal_exposure_takes_out_a_gain_and_nothing_else(mean):
+@pytest.mark.parametrize("corner", [1, np.nan])
+def test_equal_exposure_takes_out_a_gain_and_nothing_else(mean, corner):
     rng, channel = np.random.default_rng(0), Channel("a", mean, 20, 0, 0)
     plane = rng.normal(mean, 5, (9, 7))
-    plane[0, :2] = np.nan, 0
+    plane[0, :2] = corner, 0
     expected = (plane * np.sqrt((mean**2 + 20**2) / np.nanmean(plane**2)) - mean) / 20
-    for gain in 10 ** rng.uniform(-6, 6, 10):
+    for gain in 10 ** rng.uniform(-25, 25, 20):
         actual, zero = scaled(plane * gain, channel, equal_exposure=True)
         np.testing.assert_allclose(actual, np.nan_to_num(expected), atol=1e-4)
         assert zero == pytest.approx(actual[0, 1])

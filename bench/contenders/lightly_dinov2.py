@@ -6,6 +6,7 @@ Its loader has the easier job: it maps one channel of an uncompressed array, and
 import copy
 import itertools
 import sys
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -67,7 +68,9 @@ def main(images, metrics, mode, reach, size, local_size, patch_size, batch_size,
 
     alone, side = reach == "step", size // patch_size
     crops = batches(Planes(images, size, local_size), batch_size, 2 if alone else steps, device, hardware.cpu_count())
-    inputs = ((*pair, random_block_mask((2 * batch_size, side, side), device=device)) for pair in crops)
+    least = min(4, side**2 // 10)  # it refuses a block larger than its smallest mask
+    draw_masks = partial(random_block_mask, (2 * batch_size, side, side), min_num_masks_per_block=least, device=device)
+    inputs = ((*pair, draw_masks()) for pair in crops)
     inputs = itertools.cycle(list(inputs)) if alone else inputs
 
     def loss(global_crops, local_crops, blocks):

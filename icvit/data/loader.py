@@ -132,6 +132,8 @@ class TrainingSamples:
 
 def pad_and_stack(images: Sequence[np.ndarray]) -> Tensor:
     """Images of (C, H, W) with any H and W -> (B, C, H, W), each in the top left corner of a canvas of zeros."""
+    if len({image.shape for image in images}) == 1:
+        return torch.from_numpy(np.stack(images))
     canvas = np.zeros((len(images), *np.max([image.shape for image in images], axis=0)), np.float32)
     for slot, image in zip(canvas, images, strict=True):
         slot[:, : image.shape[1], : image.shape[2]] = image

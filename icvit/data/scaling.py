@@ -12,6 +12,8 @@ from icvit.data.shards import Channel
 # the plane to the channel's root mean square, which takes out the lamp and the gain but keeps the contrast.
 Normalization = Literal["exposure", "dataset", "per-image"]
 
+LEAST_SQUARES = 1e-20  # a smaller sum has lost digits in float32
+
 
 def standardize(planes: np.ndarray, channels: Sequence[Channel] | None, equal_exposure: bool = False) -> np.ndarray:
     """Z-score float32 (C, H, W) in place, by the channels' statistics or, with None, by each plane's own.
@@ -20,20 +22,22 @@ def standardize(planes: np.ndarray, channels: Sequence[Channel] | None, equal_ex
     """
     zeros = np.empty(len(planes), np.float32)
     for index, plane in enumerate(planes):
-        valid = np.isfinite(plane)
-        complete = valid.all()
-        values = plane.ravel() if complete else plane[valid]
+        # One quick pass measures an ordinary plane, and shows that it has no missing pixel.
+        squares = float(np.einsum("ij,ij->i", plane, plane).sum(dtype=np.float64))
+        valid = None if LEAST_SQUARES < squares < math.inf else np.isfinite(plane)
+        values = plane.ravel() if valid is None else plane[valid]
         if channels is None:
             mean = float(values.mean(dtype=np.float64)) if len(values) else 0.0
             std = _root_mean_square(np.subtract(values, mean, dtype=np.float64)) or 1.0
         else:
             mean, std = channels[index].mean, channels[index].std or 1.0  # it is 0 for a constant channel
             usual = math.hypot(mean, channels[index].std)
-            if equal_exposure and usual and (own := _root_mean_square(values)):
+            own = math.sqrt(squares / plane.size) if valid is None else _root_mean_square(values)
+            if equal_exposure and usual and own:
                 mean, std = mean * own / usual, std * own / usual
         plane -= mean
         plane /= std
-        if not complete:
+        if valid is not None:
             plane[~valid] = 0
         zeros[index] = -mean / std
     return zeros

@@ -28,7 +28,7 @@ def read_range(address: str, offset: int, size: int) -> bytes:
         content = _remote(address, lambda files, path: bytes(files.cat_file(path, start=offset, end=offset + size)))
         require(len(content) <= size, f"The server of {address} ignores range requests. Use one that answers them.")
         return content
-    with Path(address).open("rb", buffering=0) as file:
+    with open(address, "rb", buffering=0) as file:  # noqa: PTH123  (a Path takes as long as the read)
         file.seek(offset)
         return file.read(size)
 
