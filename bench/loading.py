@@ -34,9 +34,9 @@ def rate(folder: Path) -> Result:
             makers[f"{channels} channels, {scaling}"] = job.batches
     seconds = {name: [] for name in makers}
     for step in range(20):
-        for name, make in makers.items():
+        for number, (name, make) in enumerate(makers.items()):
             started = time.process_time()
-            make(step)
+            make(step + 20 * number)  # other samples than the last one's, which lie in the processor's cache
             seconds[name].append(time.process_time() - started)
     rows = {name: {"images_per_s": 128 / np.median(times)} for name, times in seconds.items()}
     return Result(

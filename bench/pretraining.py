@@ -26,9 +26,9 @@ class Case(NamedTuple):
         return f"ViT-S/{self.patch_size} on {self.channels} x {self.size} x {self.size}, batch {self.batch_size}"
 
     def settings(self, *more):
-        """Compiled, as any run of real length is."""
+        """Compiled where any run of real length is."""
         return [
-            *("dinov2-paper", f"vit-s{self.patch_size}", "drop_path=0.1", "compile=true", "eval_every=0"),
+            *("dinov2-paper", f"vit-s{self.patch_size}", "drop_path=0.1", f"compile={ON_GPU}", "eval_every=0"),
             *(f"model.image_size={self.size}", f"crops.local_size={self.local_size}"),
             *(f"{key}={getattr(self, key)}" for key in ("batch_size", "steps", "log_every")),
             *more,
@@ -69,8 +69,12 @@ def end_to_end(folder, case, gpu_target):
 def step_alone(folder):
     case = LARGE._replace(steps=30, log_every=5) if ON_GPU else LARGE
     images, data = case.inputs(folder)
-    contenders = {"lightly, compiled": case.peer(images, folder, "compiled", "step")}
-    variants = {"icvit": [], "icvit, Sinkhorn": ["loss.targets=sinkhorn"], "icvit, eager": ["compile=false"]}
+    contenders = {"lightly": case.peer(images, folder, "compiled" if ON_GPU else "eager", "step")}
+    variants = {
+        "icvit": [],
+        "icvit, Sinkhorn": ["loss.targets=sinkhorn"],
+    }
+    variants[f"icvit, compile={not ON_GPU}"] = [f"compile={not ON_GPU}"]
     for number, (name, more) in enumerate(variants.items()):
         metrics = folder / f"{number}.jsonl"
         contenders[name] = Contender(script("icvit_step", data, metrics, *case.settings(*more)), metrics)
@@ -82,7 +86,7 @@ def restart(folder):
     case, rows = LARGE._replace(steps=1, log_every=1), {}
     _, data = case.inputs(folder)
     for name in ("cold", "warm"):
-        contender = case.command(data, folder / name)
+        contender = case.command(data, folder / name, "compile=true")
         contender.words = ["env", f"TORCHINDUCTOR_CACHE_DIR={folder / 'cache'}", *contender.words]
         race([contender])
         rows[f"{name} cache"] = {"first_step_seconds": contender.marks[0]}

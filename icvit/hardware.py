@@ -23,8 +23,9 @@ Precision = Literal["auto", "bf16", "fp16", "fp32", "fp64"]
 AttentionKernel = Literal["auto", "products", "sums", "fused", "xformers"]
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32, "fp64": torch.float64}
 
-# Compiling takes about a minute and saves a share of every step; below this much work (in FLOP) it does not repay.
-COMPILE_BREAK_EVEN = {"cpu": 5e14, "cuda": 1e16}
+# On a GPU, compiling takes about a minute and saves a share of every step; below this many FLOP it does not repay.
+# On a CPU it was measured to slow a step down.
+COMPILE_BREAK_EVEN = {"cpu": math.inf, "cuda": 1e16}
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
@@ -55,7 +56,12 @@ def pick_precision(precision: Precision, device: torch.device) -> Precision:
         return precision
     if device.type == "cuda":
         return "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"
-    return "bf16" if torch.cpu._is_avx512_bf16_supported() else "fp32"
+    return "bf16" if cpu_has_bf16() else "fp32"
+
+
+@functools.cache
+def cpu_has_bf16() -> bool:
+    return torch.cpu._is_avx512_bf16_supported()
 
 
 def weight_dtype(precision: Precision) -> torch.dtype:

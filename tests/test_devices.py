@@ -21,6 +21,7 @@ from icvit.training.stepper import Stepper
 
 RECIPES = [
     "pretrain ibot optimizer.kind=muon",
+    "pretrain dino optimizer.kind=adamw model.layerscale=0.5",
     "pretrain ibot loss.targets=centering channels.count=2 model.image_size=48",
     "finetune chamaevit dcvit masking.channel_chance=0 distort={pad:2,rotate:1,warp:1,defocus:1}",
     "finetune dichavit chammi model.image_size=48",

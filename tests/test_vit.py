@@ -46,3 +46,18 @@ def test_size_presets_have_the_usual_parameter_counts(preset, millions):
     with torch.device("meta"):
         model = ViT(configs.load(PretrainConfig, [preset]).model)
     assert sum(parameter.numel() for parameter in model.parameters()) / 1e6 == pytest.approx(millions, abs=0.06)
+
+
+@pytest.mark.parametrize("swiglu", [False, True])
+@pytest.mark.parametrize("gradients", [False, True])
+def test_the_fused_bf16_layers_follow_float64(swiglu, gradients):
+    config = ViTConfig(16, 2, 2, 4, 16, layerscale=0.5, swiglu=swiglu, qkv_bias=not swiglu)
+    model, images = ViT(config), torch.randn(1, 1, 16, 16)
+    for parameter in model.parameters():
+        parameter.data += 0.2 * torch.randn_like(parameter)
+    expected = textbook.vit(
+        {name: value.double() for name, value in model.state_dict().items()}, config, images[0].double()
+    )
+    with torch.set_grad_enabled(gradients), torch.autocast("cpu"):
+        actual = model(images)[0, 0]
+    assert (actual - expected).norm() < 0.02 * expected.norm()

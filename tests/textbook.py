@@ -9,14 +9,14 @@ def under(tensors, prefix):
 
 
 def linear(weights, name, x):
-    return x @ weights[f"{name}.weight"].T + weights[f"{name}.bias"]
+    return x @ weights[f"{name}.weight"].T + weights.get(f"{name}.bias", 0)
 
 
 def norm(weights, name, x):
     centred = x - x.mean(-1, keepdim=True)
     return (
         centred / (centred.square().mean(-1, keepdim=True) + 1e-6).sqrt() * weights[f"{name}.weight"]
-        + weights[f"{name}.bias"]
+        + weights.get(f"{name}.bias", 0)
     )
 
 

@@ -99,10 +99,7 @@ class Study:
         rate = tried[best_pretrained()][1]
         self.run([task for architecture in others for task in short(architecture, plan.DEFAULT, rate)])
         chosen = best_pretrained()
-        self.run(
-            self.finetunings("final", f"{chosen}, long", plan.DEFAULT, [*tried[chosen][2], *plan.LONG_FINETUNING])
-            + self.finetunings("final", "DC-ViT from continued DINOv2-small", plan.CONTINUED, plan.FROM_CONTINUED)
-        )
+        self.run(self.finetunings("final", f"{chosen}, long", plan.DEFAULT, [*tried[chosen][2], *plan.LONG_FINETUNING]))
 
 
 def main(words=None):

@@ -45,4 +45,3 @@ ARCHITECTURES = {
     "DC-ViT, independent masks": MASKED,
     "DC-ViT, shared masks": [*MASKED, "masking.shared=true"],
 }
-FROM_CONTINUED = ["chadavit", "dcvit", "steps=200", "keep=last", "eval_every=0"]

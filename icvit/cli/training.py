@@ -11,7 +11,7 @@ from icvit.cli import options
 REMEDIES = {
     "loader": "Raise workers, move the shards to a local disk, or pack large images with --tile.",
     "matrix products": "Only a smaller model, fewer tokens or more devices would help much.",
-    "small operations": "Try a larger batch_size, or compile=true.",
+    "small operations": "Try a larger batch_size or, on a GPU, compile=true.",
 }
 
 run_folder = click.option("--out", required=True, metavar="RUN", help="The run's folder. The same command resumes it.")

@@ -35,6 +35,7 @@ class Pace:
         self.compiled = hardware.should_compile(config.compile, device, count * planes * backbone.flop(tokens))
         self.batch_size = config.batch_size
         if device.type == "cpu":
+            hardware.keep_freed_memory()
             self.batch_size = min(self.batch_size, max(1, CPU_BATCH_VALUES // (planes * tokens * backbone.width)))
 
     @contextmanager

@@ -7,6 +7,7 @@ from einops import rearrange
 from torch import Tensor, nn
 
 from icvit.models.kernels import attend
+from icvit.models.linear import linear
 
 
 class Across(NamedTuple):
@@ -27,7 +28,7 @@ class Attention(nn.Module):
 
     def mix(self, tokens: Tensor, queries: int | None = None, across: Across | None = None) -> Tensor:
         """The attention of the first `queries` tokens, before `proj`: (B, G, T, D) -> (B, G, Q, D)."""
-        qkv = self.qkv(tokens)
+        qkv = linear(self.qkv, tokens)
         q, k, v = self._split_heads(qkv)
         mixed = rearrange(attend(q[:, :, :queries], k, v), "(b g) h q d -> b g q (h d)", b=len(tokens))
         if self.alpha is None or across is None:

@@ -14,6 +14,7 @@ from torch.utils.checkpoint import checkpoint
 from icvit.hardware import compilable
 from icvit.models.attention import Across, Attention
 from icvit.models.config import ViTConfig
+from icvit.models.linear import folded, linear
 
 # The tokens whose output is wanted: the first n of each group, or indices into the flattened (B, G, T).
 Wanted = int | Tensor
@@ -25,15 +26,20 @@ class Mlp(nn.Module):
         self.fc1 = nn.Linear(width, hidden)
         self.fc2 = nn.Linear(hidden, width)
 
-    def forward(self, tokens: Tensor) -> Tensor:
-        hidden = self.fc1(tokens)
-        if not hidden.requires_grad:
-            return self._finish(hidden)
+    def forward(self, tokens: Tensor, gain: Tensor | None) -> Tensor:
+        if not torch.is_grad_enabled():
+            return linear(self.fc2, linear(self.fc1, tokens, gelu=True), gain)
         # The GELU is cheap to repeat in the backward pass, and its output is a sixth of what a block would keep.
-        return checkpoint(self._finish, hidden, use_reentrant=False, preserve_rng_state=False)
+        hidden = self.fc1(tokens)
+        if torch.compiler.is_compiling():  # it would repeat a product within the checkpoint too
+            return linear(self.fc2, checkpoint(F.gelu, hidden, use_reentrant=False, preserve_rng_state=False), gain)
+        weight, bias, gain = folded(self.fc2, hidden, gain)
+        outputs = checkpoint(_after_gelu, hidden, weight, bias, use_reentrant=False, preserve_rng_state=False)
+        return outputs if gain is None else outputs * gain
 
-    def _finish(self, hidden: Tensor) -> Tensor:
-        return self.fc2(F.gelu(hidden))
+
+def _after_gelu(hidden: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    return F.linear(F.gelu(hidden), weight, bias)
 
 
 class SwiGlu(nn.Module):
@@ -43,18 +49,17 @@ class SwiGlu(nn.Module):
         self.w12 = nn.Linear(width, 2 * hidden)
         self.w3 = nn.Linear(hidden, width)
 
-    def forward(self, tokens: Tensor) -> Tensor:
-        gate, value = self.w12(tokens).chunk(2, dim=-1)
-        return self.w3(F.silu(gate) * value)
+    def forward(self, tokens: Tensor, gain: Tensor | None) -> Tensor:
+        gate, value = linear(self.w12, tokens).chunk(2, dim=-1)
+        return linear(self.w3, F.silu(gate) * value, gain)
 
 
 class LayerScale(nn.Module):
-    def __init__(self, width: int, start: float) -> None:
-        super().__init__()
-        self.gamma = nn.Parameter(torch.full((width,), start))
+    """Holds the gain of a branch's last layer, if it has one."""
 
-    def forward(self, tokens: Tensor) -> Tensor:
-        return tokens * self.gamma
+    def __init__(self, width: int, start: float | None) -> None:
+        super().__init__()
+        self.gamma = None if start is None else nn.Parameter(torch.full((width,), start))
 
 
 class Block(nn.Module):
@@ -63,10 +68,10 @@ class Block(nn.Module):
         width, start = config.width, config.layerscale
         self.norm1 = nn.LayerNorm(width, eps=config.norm_eps)
         self.attn = Attention(width, config.heads, config.qkv_bias)
-        self.ls1 = nn.Identity() if start is None else LayerScale(width, start)
+        self.ls1 = LayerScale(width, start)
         self.norm2 = nn.LayerNorm(width, eps=config.norm_eps)
         self.mlp = (SwiGlu if config.swiglu else Mlp)(width, config.mlp_ratio * width)
-        self.ls2 = nn.Identity() if start is None else LayerScale(width, start)
+        self.ls2 = LayerScale(width, start)
 
     @compilable
     def forward(
@@ -88,10 +93,10 @@ class Block(nn.Module):
         return _add(tokens, self._feed_forward(tokens), second)
 
     def _project(self, mixed: Tensor) -> Tensor:
-        return self.ls1(self.attn.proj(mixed))
+        return linear(self.attn.proj, mixed, self.ls1.gamma)
 
     def _feed_forward(self, tokens: Tensor) -> Tensor:
-        return self.ls2(self.mlp(self.norm2(tokens)))
+        return self.mlp(self.norm2(tokens), self.ls2.gamma)
 
 
 def pick(tokens: Tensor, wanted: Wanted) -> Tensor:

@@ -56,7 +56,7 @@ class TrainingConfig:
     seed: int = 0
     workers: int | None = None  # loader processes; null follows the allotted cores
     precision: Precision = "auto"
-    compile: Literal["auto", "true", "false"] = "auto"  # auto: where a compiler exists and the run repays it
+    compile: Literal["auto", "true", "false"] = "auto"  # auto: on a GPU, if a compiler exists and the run repays it
     cuda_graph: bool = True  # on one GPU, replay pretraining's passes as a graph
     attention: AttentionKernel = "auto"  # auto picks by shape and device
     parallel: Literal["ddp", "fsdp"] = "ddp"  # fsdp splits weights, gradients and optimiser state over processes
