@@ -72,7 +72,7 @@ def step_alone(folder):
     contenders = {"lightly": case.peer(images, folder, "compiled" if ON_GPU else "eager", "step")}
     variants = {
         "icvit": [],
-        "icvit, Sinkhorn": ["loss.targets=sinkhorn"],
+        "icvit, Sinkhorn and Muon": ["loss.targets=sinkhorn", "optimizer.kind=muon"],
     }
     variants[f"icvit, compile={not ON_GPU}"] = [f"compile={not ON_GPU}"]
     for number, (name, more) in enumerate(variants.items()):

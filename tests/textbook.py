@@ -14,9 +14,8 @@ def linear(weights, name, x):
 
 def norm(weights, name, x):
     centred = x - x.mean(-1, keepdim=True)
-    return (
-        centred / (centred.square().mean(-1, keepdim=True) + 1e-6).sqrt() * weights[f"{name}.weight"]
-        + weights.get(f"{name}.bias", 0)
+    return centred / (centred.square().mean(-1, keepdim=True) + 1e-6).sqrt() * weights[f"{name}.weight"] + weights.get(
+        f"{name}.bias", 0
     )
 
 
