@@ -29,6 +29,8 @@ ICVIT = [sys.executable, "-m", "icvit"]
 TURN_SECONDS, POLL_SECONDS = 1.0, 0.01
 OUR_CORES = 8  # peers get all
 
+_matrix_rates = []
+
 
 @dataclass
 class Result:
@@ -94,6 +96,12 @@ def resident_peak(pid):
     return 1024 * sum(map(int, re.findall(r"VmHWM:\s+(\d+)", Path(f"/proc/{pid}/status").read_text())))
 
 
+def best_matrix_rate():
+    """Measures it again, as a stall of the machine may have spoiled any one measurement."""
+    _matrix_rates.append(hardware.matrix_rate(DEVICE, PRECISION))
+    return max(_matrix_rates)
+
+
 def race(contenders):
     running = list(contenders)
     try:
@@ -108,7 +116,7 @@ def race(contenders):
 def compare(rows, peers, flop_per_image):
     """Adds each row's ratios to the fastest of the `peers`, and its share of the matrix rate."""
     best = max((rows[name] for name in peers), key=lambda row: row["images_per_s"])
-    rate = hardware.matrix_rate(DEVICE, PRECISION)
+    rate = best_matrix_rate()
     for name, row in rows.items():
         flop = flop_per_image[name] if isinstance(flop_per_image, dict) else flop_per_image
         row["speed_ratio"] = row["images_per_s"] / best["images_per_s"]
@@ -118,6 +126,7 @@ def compare(rows, peers, flop_per_image):
 
 
 def race_training(contenders, batch_size, flop_per_image):
+    best_matrix_rate()
     race(contenders.values())
     rows = {name: contender.training(batch_size) for name, contender in contenders.items()}
     return compare(rows, [name for name, contender in contenders.items() if contender.peer], flop_per_image)
