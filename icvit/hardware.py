@@ -24,7 +24,7 @@ AttentionKernel = Literal["auto", "products", "sums", "fused", "xformers"]
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32, "fp64": torch.float64}
 
 # On a GPU, compiling takes about a minute and saves a share of every step; below this many FLOP it does not repay.
-# On a CPU it was measured to slow a step down.
+# On a CPU it was measured to gain nothing.
 COMPILE_BREAK_EVEN = {"cpu": math.inf, "cuda": 1e16}
 
 Arguments = ParamSpec("Arguments")
