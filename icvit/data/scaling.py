@@ -31,10 +31,10 @@ def standardize(planes: np.ndarray, channels: Sequence[Channel] | None, equal_ex
             std = _root_mean_square(np.subtract(values, mean, dtype=np.float64)) or 1.0
         else:
             mean, std = channels[index].mean, channels[index].std or 1.0  # it is 0 for a constant channel
-            usual = math.hypot(mean, channels[index].std)
-            own = math.sqrt(squares / plane.size) if valid is None else _root_mean_square(values)
-            if equal_exposure and usual and own:
-                mean, std = mean * own / usual, std * own / usual
+            if equal_exposure and (usual := math.hypot(mean, channels[index].std)):
+                own = math.sqrt(squares / plane.size) if valid is None else _root_mean_square(values)
+                if own:
+                    mean, std = mean * own / usual, std * own / usual
         plane -= mean
         plane /= std
         if valid is not None:

@@ -62,15 +62,15 @@ class RunRequest(Generic[Config]):
             f"{folder} exists and is not a run. Give a new or empty folder as --out.",
         )
         asked = configs.flatten(requested)
-        self.adapted = resolve(requested, self.settings, self)
+        adapted = resolve(requested, self.settings, self)
         got = configs.flatten(requested)
         if overruled := [
             f"{key}={got[key]}" for key in self.settings if key.startswith("model.") and asked[key] != got[key]
         ]:
             say(f"The weights or the data decide these settings: {', '.join(overruled)}")
         self.config = self._saved_config(requested, resolve) if self.resumes else requested
-        if self.adapted and not self.resumes:
-            shown = (f"{key}={_as_typed(value)}" for key, value in sorted(self.adapted.items()))
+        if adapted and not self.resumes:
+            shown = (f"{key}={_as_typed(value)}" for key, value in sorted(adapted.items()))
             say(f"Chosen for this data and budget: {' '.join(shown)}")
         self.damage = DamageLog(self.run.damage_folder, self.config.max_damaged)
 
