@@ -1,11 +1,15 @@
 """Small data and short ways to run icvit, for all tests."""
 
 import csv
+import os
+import signal
 import subprocess
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
+import psutil
 import pytest
 import torch
 
@@ -56,9 +60,23 @@ def command(*words, processes=1):
     return [sys.executable, "-m", *launcher, "icvit", *map(str, words)]
 
 
+def finish(words, seconds=240, **options):
+    """Like `subprocess.run`, but one that hangs fails with the stacks of all its processes, and leaves none behind."""
+    options["env"] = {**(options.get("env") or os.environ), "PYTHONFAULTHANDLER": "1"}
+    with psutil.Popen(words, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, **options) as process:
+        try:
+            output = process.communicate(timeout=seconds)
+        except subprocess.TimeoutExpired:
+            for member in [*reversed(process.children(recursive=True)), process]:
+                with suppress(psutil.NoSuchProcess):
+                    member.send_signal(signal.SIGABRT)
+            pytest.fail(f"{words} hung:\n{process.communicate()[1]}")
+    return subprocess.CompletedProcess(words, process.returncode, *output)
+
+
 def icvit(*words, processes=1, code=0, **options):
     """Run the real program and check its exit code."""
-    done = subprocess.run(command(*words, processes=processes), capture_output=True, text=True, timeout=600, **options)
+    done = finish(command(*words, processes=processes), **options)
     assert done.returncode == code, done.stderr
     return done
 

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from typing import Literal
 
 import numpy as np
-import pyarrow as pa
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -33,10 +32,10 @@ def fit_square(images: Tensor, size: int, fit: Fit, interpolation: Interpolation
 
 @dataclass
 class Images:
-    """Rows of a source's table, standardised with `statistics` or, with None, each plane by its own."""
+    """Samples of a source, standardised with `statistics` or, with None, each plane by its own."""
 
     source: Source
-    rows: pa.Table
+    places: np.ndarray  # (n, 2): shard and slot
     channels: Sequence[int]
     statistics: Sequence[Channel] | None
     size: int
@@ -45,16 +44,15 @@ class Images:
     equal_exposure: bool = False
 
     def batches(self, batch_size: int, workers: int, device: torch.device) -> Iterator[Tensor]:
-        """(B, C, size, size) on the device, in the order of the rows."""
+        """(B, C, size, size) on the device, in the order of the places."""
         largest = self.source.manifest.height[1] * self.source.manifest.width[1] * len(self.channels)
         self._batch_size = max(1, min(batch_size, MAX_BATCH_PIXELS // largest))
-        for stacks in stream(self._read, range(0, len(self.rows), self._batch_size), workers, device):
+        for stacks in stream(self._read, range(0, len(self.places), self._batch_size), workers, device):
             yield torch.cat([fit_square(stack, self.size, self.fit, self.interpolation) for stack in stacks])
 
     def _read(self, start: int) -> list[Tensor]:
         """A batch, as stacks of neighbours that have one size."""
-        rows = self.rows.slice(start, self._batch_size)
-        places = zip(rows["shard"].to_pylist(), rows["slot"].to_pylist(), strict=True)
+        places = self.places[start : start + self._batch_size].tolist()
         images = [self.source.read_valid(shard, slot, self.channels) for shard, slot in places]
         for image in images:
             standardize(image, self.statistics, self.equal_exposure)

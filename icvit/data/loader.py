@@ -1,8 +1,5 @@
 """Batches from worker processes to the device, and what the batches of every task share."""
 
-import os
-import signal
-import threading
 from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
@@ -18,6 +15,7 @@ from torch.utils.data import DataLoader, Dataset
 from icvit.data.order import WINDOW_SHARDS, Sample, SampleOrder, Stream, generator
 from icvit.data.scaling import Normalization, standardize
 from icvit.data.shards import DamagedSampleError, Source
+from icvit.data.workers import starting
 from icvit.errors import UserError
 
 Batch = TypeVar("Batch")
@@ -35,17 +33,18 @@ def stream(
     make: Callable[[int], Batch], numbers: Sequence[int], workers: int, device: torch.device
 ) -> Generator[Batch, None, None]:
     """`make(number)` for each number in order, computed ahead by `workers` processes, with its tensors on `device`."""
-    loader = DataLoader(
-        _Calls(make),
-        batch_size=None,
-        sampler=numbers,
-        collate_fn=_unchanged,
-        num_workers=workers,
-        worker_init_fn=_outlast_stop_signals,
-        pin_memory=device.type == "cuda",
-        generator=torch.Generator(),  # so that starting the workers leaves the global generator alone
-    )
-    for batch in loader:
+    with starting(workers) as options:
+        loader = DataLoader(
+            _Calls(make),
+            batch_size=None,
+            sampler=numbers,
+            collate_fn=_unchanged,
+            pin_memory=device.type == "cuda",
+            generator=torch.Generator(),  # so that starting the workers leaves the global generator alone
+            **options,
+        )
+        batches = iter(loader)
+    for batch in batches:
         if isinstance(batch, UserError):
             raise batch
         yield tree_map_only(Tensor, lambda tensor: tensor.to(device, non_blocking=True), batch)
@@ -60,21 +59,6 @@ class _Calls(Dataset[Any], Generic[Batch]):
             return self.make(number)
         except UserError as error:  # handed over as a value: the DataLoader would put a traceback in its message
             return error
-
-
-def _outlast_stop_signals(_worker: int) -> None:
-    """Schedulers and Ctrl-C signal all of a job's processes, and training needs batches until it has saved."""
-    if not hasattr(signal, "sigwaitinfo"):
-        return
-    parent = os.getppid()
-
-    def exit_when_the_loader_says() -> None:
-        while signal.sigwaitinfo({signal.SIGTERM}).si_pid != parent:
-            pass
-        os._exit(0)
-
-    signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM, signal.SIGUSR2, signal.SIGINT})
-    threading.Thread(target=exit_when_the_loader_says, daemon=True).start()
 
 
 def _unchanged(batch: Batch) -> Batch:

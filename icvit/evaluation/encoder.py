@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
+import numpy as np
 import pyarrow as pa
 import torch
 from torch import Tensor
@@ -106,7 +107,7 @@ class Encoder:
         config, backbone, planes = self.config, self.description.backbone, len(self.channels)
         images = Images(
             self.source,
-            rows,
+            np.column_stack([rows["shard"], rows["slot"]]),
             self.source.channel_indices(self.channels),
             self.statistics,
             self.size,

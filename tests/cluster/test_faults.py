@@ -6,13 +6,15 @@ import random
 import resource
 import shutil
 import signal
+import sys
 import time
 from contextlib import suppress
+from pathlib import Path
 
 import psutil
 import pytest
 from cluster_support import FINETUNE, PRETRAIN, data_options, logged_step, losses, wait_for, wait_for_step
-from support import assert_same_tensors, final_tensors, icvit
+from support import assert_same_tensors, final_tensors, finish, icvit
 
 from icvit import tensorfile
 from icvit.errors import UserError
@@ -98,8 +100,10 @@ def test_a_signal_to_one_rank_stops_all_and_a_dead_rank_ends_the_job(start, data
 
     launcher = start(*words, processes=2)
     wait_for_step(tmp_path, stopped["step"] + 2, launcher)
+    family = launcher.children(recursive=True)
     ranks_of(launcher)[1].kill()
     launcher.communicate(timeout=200)
+    wait_for(lambda: not any(map(is_alive, family)), seconds=60)
     failed = inspect_run(tmp_path)
     assert launcher.returncode == 1 and (failed["state"], failed["restarts"]) == ("failed", 1)
     assert [error["rank"] for error in failed["errors"]] == [0]
@@ -109,13 +113,20 @@ def test_a_dead_worker_ends_the_job_and_inspect_shows_its_error(start, data, tmp
     launcher = start("pretrain", *ENDLESS, "workers=2", "--data", data[0], "--out", tmp_path, processes=2)
     wait_for_step(tmp_path, 2, launcher)
     family = launcher.children(recursive=True)
-    ranks_of(launcher)[1].children()[0].kill()
+    (worker, *_) = [worker for server in ranks_of(launcher)[1].children() for worker in server.children()]
+    worker.kill()
     launcher.communicate(timeout=200)
     assert launcher.returncode == 1
     wait_for(lambda: not any(map(is_alive, family)), seconds=60)
     shown = icvit("inspect", tmp_path).stdout
     assert "; failed, at step" in shown
     assert any(line.startswith("Last error of rank 1") and "DataLoader worker" in line for line in shown.splitlines())
+
+
+def test_workers_in_a_process_group_inherit_no_held_lock_and_do_not_run_the_script_again():
+    launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
+    done = finish([*launcher, Path(__file__).with_name("held_lock.py")], seconds=90)
+    assert done.returncode == 0 and done.stdout.count("[0, 1, 2]") == done.stdout.count("started") == 2, done.stderr
 
 
 def is_alive(process):
