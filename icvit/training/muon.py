@@ -29,11 +29,12 @@ class Muon(torch.optim.Optimizer):
                 if weight.grad is not None:
                     by_shape[weight.shape].append((weight, group))
         for shape, members in by_shape.items():
-            directions = torch.stack([whole(self._look_ahead(weight, applied)) for weight, _ in members])
-            updates = orthogonalize(directions.to(self.dtype)).to(directions.dtype) * (0.2 * max(shape) ** 0.5)
-            for (weight, group), update in zip(members, updates, strict=True):
-                change = placed_like(weight, update).add_(weight, alpha=group["weight_decay"])
-                weight.addcmul_(change, applied, value=-group["lr"])
+            # Only the products are batched: one matrix at a time stays in a CPU's cache.
+            directions = torch.stack([whole(self._look_ahead(weight, applied)).to(self.dtype) for weight, _ in members])
+            scale = 0.2 * max(shape) ** 0.5
+            for (weight, group), update in zip(members, orthogonalize(directions), strict=True):
+                change = placed_like(weight, update.to(weight.dtype)).add_(weight, alpha=group["weight_decay"] / scale)
+                weight.addcmul_(change, applied, value=-group["lr"] * scale)
 
     def _look_ahead(self, weight: Tensor, applied: Tensor) -> Tensor:
         """Nesterov's momentum. In a skipped step it stays as it is."""
@@ -47,11 +48,10 @@ class Muon(torch.optim.Optimizer):
 
 def orthogonalize(matrices: Tensor) -> Tensor:
     """Newton-Schulz iteration, which brings the singular values of (n, rows, columns) near one."""
-    if matrices.shape[1] > matrices.shape[2]:
-        return orthogonalize(matrices.mT).mT
-    a, b, c = COEFFICIENTS
+    (a, b, c), tall = COEFFICIENTS, matrices.shape[1] > matrices.shape[2]
     matrices = matrices / torch.linalg.matrix_norm(matrices, keepdim=True).clamp(min=1e-7)
     for _ in range(ROUNDS):
-        gram = matrices @ matrices.mT
-        matrices = torch.baddbmm(matrices, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), matrices, beta=a)
+        gram = matrices.mT @ matrices if tall else matrices @ matrices.mT  # the smaller of the two
+        factor = torch.baddbmm(gram, gram, gram, beta=b, alpha=c)
+        matrices = torch.baddbmm(matrices, *((matrices, factor) if tall else (factor, matrices)), beta=a)
     return matrices
