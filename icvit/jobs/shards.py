@@ -64,7 +64,8 @@ def shards(
     )
 
     def pack_into(folder: Path, entries: list[Entry]) -> Source:
-        kept_name = Source(str(folder)).name if append and (folder / MANIFEST).exists() else folder.resolve().name
+        kept = (folder / MANIFEST).exists() and not overwrite
+        kept_name = Source(str(folder)).name if kept else folder.resolve().name
         modes = {"append": append, "overwrite": overwrite, "skip_bad": skip_bad}
         with _alone_in(folder):
             own = _with_default_split(options, format, entries)

@@ -57,6 +57,13 @@ def test_statistics_come_from_train_or_else_from_all(folder, pack):
     assert_allclose(pack("set").manifest.channels[1].mean, pixels[12:].mean())
 
 
+def test_a_new_name_renames_a_set_and_no_name_keeps_it(folder, pack):
+    pack("set", "out", name="first")
+    assert pack("set", "out", name="second").name == pack("set", "out").name == "second"
+    pack("set", "fresh", name="second")
+    assert files("out") == files("fresh")
+
+
 def test_workers_change_no_byte(folder, pack):
     pack("set", "one", name="set")
     shards("set", "two", name="set", workers=2)

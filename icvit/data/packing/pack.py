@@ -45,6 +45,8 @@ def pack(
     record = Record(options) if overwrite else _existing_record(out, options)
     new = _not_yet_packed(entries, stamps, record, out, append)
     if not new:
+        if Source(str(out)).name != name:
+            _write_manifest(out, name, record)
         say(f"{out} is up to date.")
         return Source(str(out))
     new = assign_splits(new, options, _packed_groups(out) if record.shards else {})
@@ -192,7 +194,7 @@ def _publish(out: Path, name: str, record: Record, new: list[Receipt]) -> None:
     if record.skipped:
         _write_problems(out / SKIPPED, record.skipped)
         say(f"Skipped {len(record.skipped):,} that cannot be packed. {out / SKIPPED} lists them.")
-    write_text(out / MANIFEST, json.dumps(asdict(record.manifest(name)), indent=1))
+    _write_manifest(out, name, record)
     current = {
         record_path(out, record.shards),
         *(path for shard in record.shards for path in shard_files(out, shard.name)),
@@ -200,6 +202,10 @@ def _publish(out: Path, name: str, record: Record, new: list[Receipt]) -> None:
     for stale in set(_own_files(out)) - current:
         stale.unlink()
     shutil.rmtree(out / STAGING, ignore_errors=True)
+
+
+def _write_manifest(out: Path, name: str, record: Record) -> None:
+    write_text(out / MANIFEST, json.dumps(asdict(record.manifest(name)), indent=1))
 
 
 def _own_files(out: Path) -> list[Path]:
