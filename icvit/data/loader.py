@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_map, tree_map_only
 from torch.utils.data import DataLoader, Dataset
 
 from icvit.data.order import WINDOW_SHARDS, Sample, SampleOrder, Stream, generator
-from icvit.data.scaling import Normalization, standardize
+from icvit.data.scaling import Normalization, standardize, statistics_for
 from icvit.data.shards import DamagedSampleError, Source
 from icvit.data.workers import starting
 from icvit.errors import UserError
@@ -105,8 +105,8 @@ class TrainingSamples:
         except DamagedSampleError:
             self.damaged.add(sample)
             raise
-        statistics = [source.manifest.channels[channel] for channel in channels]
-        zeros = standardize(planes, None if self.normalize == "per-image" else statistics, self.normalize == "exposure")
+        statistics = statistics_for(self.normalize, [source.manifest.channels[channel] for channel in channels])
+        zeros = standardize(planes, statistics, self.normalize == "exposure")
         # Crops of a huge image are shrunk anyway. Averaging it down to 2-4 view sizes first bounds a batch's memory.
         if (factor := min(planes.shape[1:]) // (2 * view_size)) > 1:
             height, width = (side - side % factor for side in planes.shape[1:])

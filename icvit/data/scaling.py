@@ -15,6 +15,11 @@ Normalization = Literal["exposure", "dataset", "per-image"]
 LEAST_SQUARES = 1e-20  # a smaller sum has lost digits in float32
 
 
+def statistics_for(normalize: Normalization, channels: Sequence[Channel]) -> Sequence[Channel] | None:
+    """What `standardize` takes for the channels of a training source."""
+    return None if normalize == "per-image" else channels
+
+
 def standardize(planes: np.ndarray, channels: Sequence[Channel] | None, equal_exposure: bool = False) -> np.ndarray:
     """Z-score float32 (C, H, W) in place, by the channels' statistics or, with None, by each plane's own.
 

@@ -15,6 +15,7 @@ from icvit.data.labels import TrainLabels, class_numbers, is_multi_label, labell
 from icvit.data.loader import TrainingSamples
 from icvit.data.order import source_shares
 from icvit.data.paths import drop_rates
+from icvit.data.scaling import statistics_for
 from icvit.data.shards import Source
 from icvit.data.supervised import SupervisedBatches
 from icvit.errors import require
@@ -136,7 +137,7 @@ class Finetuning:
         settings = EmbedConfig(workers=config.workers, precision=config.precision, compile="false")
         for number, (source, rows) in enumerate(zip(sources, self.validation, strict=True)):
             if rows is not None:
-                statistics = None if config.data.normalize == "per-image" else source.manifest.channels
+                statistics = statistics_for(config.data.normalize, source.manifest.channels)
                 encoder = Encoder(
                     self.task.model, self.description, source, source.channel_names, statistics, settings, number
                 )

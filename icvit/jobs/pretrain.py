@@ -13,6 +13,7 @@ from icvit.data.loader import TrainingSamples
 from icvit.data.multicrop import MultiCropBatches
 from icvit.data.order import source_shares
 from icvit.data.paths import drop_rates
+from icvit.data.scaling import statistics_for
 from icvit.data.shards import Source
 from icvit.errors import require
 from icvit.evaluation.config import EmbedConfig
@@ -111,14 +112,11 @@ class Pretraining:
     def validator(self, sources: Sequence[Source], run: Run) -> KnnMonitor:
         config, teacher = self.config, self.task.teacher.backbone
         settings = EmbedConfig(workers=config.workers, precision=config.precision, compile="false")
-        by_dataset = config.data.normalize != "per-image"
-        encoders = [
-            Encoder(
-                teacher, self.description, s, s.channel_names, s.manifest.channels if by_dataset else None, settings
-            )
-            for s in sources
-            if config.eval_every and s.seems_labelled()
-        ]
+        encoders = []
+        for source in sources:
+            if config.eval_every and source.seems_labelled():
+                statistics = statistics_for(config.data.normalize, source.manifest.channels)
+                encoders.append(Encoder(teacher, self.description, source, source.channel_names, statistics, settings))
         planes = int(MONITOR_PLANES_PER_IMAGE * (config.steps or 0) * config.batch_size)
         return KnnMonitor(encoders, planes, config.seed, next((row for row in run.metrics() if row["step"] == 0), {}))
 
