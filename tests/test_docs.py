@@ -208,6 +208,7 @@ def test_a_wrong_page_fails(block, message, scratch):
 def test_the_config_reference_is_current():
     script = runpy.run_path(str(ROOT / "docs" / "write_config.py"))
     assert script["PAGE"].read_text(encoding="utf-8") == script["page"](), "run: python docs/write_config.py"
+    assert not re.findall(r"^\| (`\S+`) .*\|  \|$", script["page"](), re.MULTILINE), "comment on these fields"
 
 
 @pytest.mark.parametrize("name", program.commands)

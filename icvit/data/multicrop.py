@@ -23,9 +23,9 @@ GLOBAL_CROPS = 2
 @dataclass
 class CropConfig:
     global_area: tuple[float, float] = (0.32, 1.0)  # their side is model.image_size
-    local_count: int = 8
+    local_count: int = 8  # small crops an image, which only the student sees
     local_size: int | None = None  # null is 3/7 of a global crop, in whole patches: 96 for 224
-    local_area: tuple[float, float] = (0.05, 0.32)
+    local_area: tuple[float, float] = (0.05, 0.32)  # their share of the image
     blur: tuple[float, float, float] = (1.0, 0.1, 0.5)  # chance for the first global crop, the second, local ones
 
     def __post_init__(self) -> None:
@@ -41,7 +41,7 @@ class ChannelConfig:
     # random: `count` channels an image. hcs: as many, drawn anew each step. all: every channel, as one sequence.
     # fused: every channel, in an early-fusion ViT.
     mode: Literal["random", "hcs", "all", "fused"] = "random"
-    count: int = 1
+    count: int = 1  # channels an image, for mode=random
 
     def __post_init__(self) -> None:
         require(self.count >= 1, f"channels.count must be at least 1, got {self.count}.")

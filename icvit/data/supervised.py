@@ -38,9 +38,9 @@ class SamplingConfig:
 class MaskingConfig:
     """ChaMAEViT's dynamic channel-patch masking. A step hides patches, or whole channels, or else both."""
 
-    enabled: bool = False
-    patch_chance: float = 0.5
-    channel_chance: float = 0.5
+    enabled: bool = False  # hide part of each training image from the encoder
+    patch_chance: float = 0.5  # that a step hides only patches
+    channel_chance: float = 0.5  # that it hides only whole channels
     ratio: float = 0.75  # of a channel's patches are hidden
     shared: bool = False  # all channels of an image hide the same positions
 

@@ -18,7 +18,7 @@ class InputConfig:
     size: int | None = None  # side in pixels; null is the size that the model was trained at
     max_size: int | None = None  # a cap on that default, which finetuned models ignore
     fit: Fit = "crop"  # resize the short side and take the centre, or squeeze the whole image into the square
-    interpolation: Interpolation = "bicubic"
+    interpolation: Interpolation = "bicubic"  # of resizing, which is antialiased
 
 
 @dataclass
@@ -41,12 +41,12 @@ class EmbedConfig:
     partial: list[str] = field(default_factory=list)  # `eval` also scores with these channels alone
     stats: str | None = None  # scale by `data`, `per-image` or a file's statistics; null is as in training
     source: str | None = None  # the trained source that the data belongs to, where several fit
-    batch_size: int = 64
-    seed: int = 0
-    workers: int | None = None
-    precision: Precision = "auto"
-    compile: Literal["auto", "true", "false"] = "auto"
-    attention: AttentionKernel = "auto"
+    batch_size: int = 64  # images at a time; a CPU takes fewer where that is faster
+    seed: int = 0  # of held-out rows, probes, drawn subsets and intervals
+    workers: int | None = None  # loader processes; null follows the allotted cores
+    precision: Precision = "auto"  # as in training
+    compile: Literal["auto", "true", "false"] = "auto"  # as in training
+    attention: AttentionKernel = "auto"  # as in training
 
     def __post_init__(self) -> None:
         require(self.batch_size >= 1, f"batch_size must be at least 1, got {self.batch_size}.")
@@ -55,8 +55,8 @@ class EmbedConfig:
 
 @dataclass
 class KnnConfig:
-    k: int = 20
-    temperature: float = 0.07
+    k: int = 20  # the neighbours that vote
+    temperature: float = 0.07  # a vote weighs exp(cosine / temperature)
     also: list[int] = field(default_factory=lambda: [10, 100, 200])  # other values of k to report
 
     def __post_init__(self) -> None:
@@ -71,7 +71,7 @@ class LinearConfig:
     )
     features: Literal["grid", "fixed"] = "grid"  # 1 or 4 blocks, with or without the mean patch; or as `features` says
     steps: int | None = None  # null is 40 epochs, within 300 to 12,500 steps
-    batch_size: int = 128
+    batch_size: int = 128  # rows of features in a probe's step
     penalty: float = 30.0  # L2, against the summed loss (scikit-learn's 1 / C), so it fades as the rows grow many
 
     def __post_init__(self) -> None:
@@ -91,7 +91,7 @@ class SubsetConfig:
 
 @dataclass
 class ChammiConfig:
-    classifier: Literal["knn", "sgd", "linear"] = "knn"
+    classifier: Literal["knn", "sgd", "linear"] = "knn"  # knn takes the one nearest neighbour
     metric: Metric = "cosine"  # of knn
 
 

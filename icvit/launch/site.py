@@ -30,12 +30,12 @@ class StageConfig:
 @dataclass
 class Site:
     executor: Literal["slurm", "local"] = "slurm"  # local runs the processes on this machine
-    partition: str | None = None
-    account: str | None = None
-    qos: str | None = None
-    constraint: str | None = None
-    nodes: int = 1
-    gpus_per_node: int = 0
+    partition: str | None = None  # as for sbatch
+    account: str | None = None  # as for sbatch
+    qos: str | None = None  # as for sbatch
+    constraint: str | None = None  # as for sbatch
+    nodes: int = 1  # of one job
+    gpus_per_node: int = 0  # 0 trains on the CPU
     tasks_per_node: int | None = None  # null is one for each GPU, or one
     cpus_per_task: int = 8  # for a process and its loader workers
     mem: str | None = None  # of a node, such as 256G

@@ -23,11 +23,11 @@ class EncoderConfig:
     dsa: bool = False  # DC-ViT's decoupled self-attention, in place of joint attention over all channels' tokens
     layers: list[int] | None = None  # blocks that attend across channels, from 1; null is 1/3, 1/2, 2/3 of the depth
     alpha: float = 0.1  # their starting share of attention across channels
-    alpha_per_source: bool = False
+    alpha_per_source: bool = False  # each source learns its own alpha
     fusion: Literal["none", "early", "depthwise", "template-mixing", "hypernet"] = "none"  # the baselines
-    channel_init: Literal["normal", "orthonormal"] = "normal"
+    channel_init: Literal["normal", "orthonormal"] = "normal"  # how the channel embeddings start
     share_channels: bool = False  # channels of the same name in different sources have one embedding
-    memory_tokens: int = 0
+    memory_tokens: int = 0  # ChaMAEViT's learned tokens, which are never masked
 
     def __post_init__(self) -> None:
         require(self.memory_tokens >= 0, f"encoder.memory_tokens cannot be negative, got {self.memory_tokens}.")

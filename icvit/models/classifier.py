@@ -13,7 +13,7 @@ from icvit.hardware import widen
 
 @dataclass
 class ClassifierConfig:
-    kind: Literal["linear", "mlp", "proxy"] = "linear"
+    kind: Literal["linear", "mlp", "proxy"] = "linear"  # proxy classifies by the nearest learned vector
     temperature: float | None = None  # divides the logits; null is 0.07 for proxies, and else 1
     project: bool = False  # a linear map before the proxies
     multi_label: bool | None = None  # null: if any label lists several classes, joined by `;`

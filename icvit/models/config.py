@@ -8,18 +8,18 @@ from icvit.errors import require
 
 @dataclass
 class ViTConfig:
-    width: int = 384
-    depth: int = 12
-    heads: int = 6
-    patch_size: int = 16
+    width: int = 384  # of a token
+    depth: int = 12  # the number of blocks
+    heads: int = 6  # of attention
+    patch_size: int = 16  # side of a patch, in pixels
     image_size: int = 224  # side of the input, and of global crops; other sizes resize the position table
     in_channels: int = 1  # more than one is an early-fusion ViT; set from the data
-    mlp_ratio: int = 4
-    qkv_bias: bool = True
-    swiglu: bool = False
+    mlp_ratio: int = 4  # the MLP's width over a token's
+    qkv_bias: bool = True  # a bias on queries, keys and values
+    swiglu: bool = False  # a gated MLP, in place of the GELU one
     layerscale: float | None = None  # LayerScale's starting value; null for none
-    registers: int = 0
-    norm_eps: float = 1e-6
+    registers: int = 0  # learned tokens beside cls, which no loss reads
+    norm_eps: float = 1e-6  # of LayerNorm
     position_resize: Literal["exact", "antialias", "offset"] = "exact"  # imported weights keep their own convention
 
     def __post_init__(self) -> None:

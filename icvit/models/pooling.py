@@ -19,9 +19,9 @@ class PoolingConfig:
     kind: Literal["cls", "dag", "abmil"] = "cls"
     hybrid: Literal["none", "gate", "add"] = "none"  # for cls: how ChaMAEViT fuses it with the patch tokens
     within: Literal["cls", "mean", "max", "abmil"] = "abmil"  # for dag
-    across: Literal["mean", "max", "abmil"] = "max"
+    across: Literal["mean", "max", "abmil"] = "max"  # for dag
     hidden: int = 128  # of ABMIL
-    gated: bool = False
+    gated: bool = False  # ABMIL with a sigmoid gate
 
     def __post_init__(self) -> None:
         require(self.hidden >= 1, f"pooling.hidden must be at least 1, got {self.hidden}.")

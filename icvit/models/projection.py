@@ -13,9 +13,9 @@ from icvit.models.vit import init_linear_layers
 
 @dataclass
 class HeadConfig:
-    prototypes: int = 65536
-    hidden: int = 2048
-    bottleneck: int = 256
+    prototypes: int = 65536  # the classes that student and teacher sort tokens into
+    hidden: int = 2048  # width of the head's MLP
+    bottleneck: int = 256  # width of its output, and of a prototype
     shared: bool = True  # one head for cls and patch tokens, or one each
     learn_gain: bool = True  # with a fixed gain the logits are cosines
     freeze: float = 0.01  # share of the run during which the prototypes stay fixed

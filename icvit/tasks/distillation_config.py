@@ -17,10 +17,10 @@ from icvit.training.config import TrainingConfig
 class LossConfig:
     cls: float = 1.0  # these three weigh the terms of the loss
     patch: float = 1.0  # 0 also turns masking off
-    koleo: float = 0.1
-    targets: Literal["sinkhorn", "centering"] = "sinkhorn"
-    centre_momentum: float = 0.9
-    student_temperature: float = 0.1
+    koleo: float = 0.1  # spreads the cls tokens of a group apart
+    targets: Literal["sinkhorn", "centering"] = "sinkhorn"  # how the teacher is kept from favouring a few prototypes
+    centre_momentum: float = 0.9  # of the running mean that centering subtracts
+    student_temperature: float = 0.1  # divides the student's logits
 
     def __post_init__(self) -> None:
         require(min(self.cls, self.patch, self.koleo) >= 0, "loss.cls, loss.patch and loss.koleo cannot be negative.")
@@ -47,7 +47,7 @@ class PretrainConfig(TrainingConfig):
     section = "pretrain"
 
     model: ViTConfig = field(default_factory=ViTConfig)
-    drop_path: float = 0.1
+    drop_path: float = 0.1  # the chance that an image skips a branch of a student's block
     drop_path_uniform: bool = True  # the same rate in every block, or rising from 0 to the rate
     head: HeadConfig = field(default_factory=HeadConfig)
     head_warmup: float | None = None  # share of the run that trains only the new heads; null is 0.1 with --weights

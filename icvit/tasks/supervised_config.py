@@ -19,15 +19,15 @@ MAX_VALIDATIONS = 100
 class LossConfig:
     task: float = 1.0  # these four weigh the terms of the loss
     reconstruction: float = 0.0  # needs masking
-    token_diversity: float = 0.0
-    channel_diversity: float = 0.0
+    token_diversity: float = 0.0  # DiChaViT's TDL, which pushes patch tokens apart
+    channel_diversity: float = 0.0  # DiChaViT's CDL, which draws channel embeddings to their anchors
     fourier_share: float = 0.01  # of the reconstruction loss
     token_pairs: tuple[float, float] = (0.5, 2.0)  # weights of pairs from one channel, and from two
-    anchor_temperature: float = 0.07
+    anchor_temperature: float = 0.07  # of channel_diversity
     anchors: Literal["sampled", "all"] = "sampled"  # the channels whose anchors compete
     sources: Literal["mean", "sum"] = "mean"  # one mean over the batch, or the sum of each source's mean
     balance: bool = False  # weigh classes by the inverse of their frequency
-    label_smoothing: float = 0.0
+    label_smoothing: float = 0.0  # the share of a target that is spread over all classes
 
     def __post_init__(self) -> None:
         require(self.task > 0, f"loss.task must be above 0, got {self.task}.")
