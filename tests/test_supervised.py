@@ -161,7 +161,7 @@ def test_balancing_gives_each_class_an_equal_part_of_the_loss(tmp_path):
 
 
 def distorted(size=24, **settings):
-    config, images = DistortConfig(**settings), torch.randn(12, 2, size, size).double()
+    config, images = DistortConfig(**{"slide": 0, **settings}), torch.randn(12, 2, size, size).double()
     drawn = draw_distortions(np.random.default_rng(0), np.full((12, 2), -3.0), size, config)
     return images.numpy(), drawn, distort(images, drawn, config).numpy()
 
@@ -171,6 +171,13 @@ def test_padding_shifts_in_stored_zeros():
     assert drawn.shift.min() < 0 < drawn.shift.max()
     for image, (right, down), result in zip(images, drawn.shift.tolist(), actual, strict=True):
         np.testing.assert_allclose(result, ndimage.shift(image, (0, down, right), order=0, cval=-3), atol=1e-12)
+
+
+def test_sliding_moves_whole_pixels_and_mirrors_the_border():
+    images, drawn, actual = distorted(slide=1 / 8)
+    assert set(drawn.slide.flatten().tolist()) == set(range(-3, 4))
+    for image, (right, down), result in zip(images, drawn.slide.tolist(), actual, strict=True):
+        np.testing.assert_array_equal(result, ndimage.shift(image, (0, down, right), order=0, mode="mirror"))
 
 
 def test_rotations_match_scipy():
@@ -213,4 +220,12 @@ def test_views_of_a_wide_image_are_squares_from_all_over_it(tmp_path):
     source = pack_arrays(tmp_path / "wide", np.zeros((2, 1, 30, 60), np.uint8), label="ab")
     job, _ = build([source], "keep=last", "batch_size=200")
     _, left, height, width = job.batches(0)[0][0].views.boxes[:, 0].T
-    assert height.min() >= 28 and (width / height - 1).abs().max() < 0.1 and left.min() < 3 and left.max() > 27
+    assert {*height.tolist(), *width.tolist()} == {30} and left.min() < 3 and left.max() > 27
+
+
+def test_default_views_hold_the_pixels_that_evaluation_sees(tmp_path):
+    images = np.random.default_rng(0).integers(0, 4000, (2, 1, 16, 16)).astype(np.uint16)
+    job, _ = build([pack_arrays(tmp_path / "noise", images, label="ab")], "keep=last")
+    (batch,) = job.batches(0)[0]
+    for view, plane in zip(job.task._inputs(batch)[0], batch.planes, strict=True):
+        assert (view.flatten()[:, None] - plane.flatten()).abs().amin(dim=1).max() < 1e-6

@@ -1,4 +1,4 @@
-"""The augmentations of the JUMP-CP and CHAMMI recipes that are no crop, flip or blur. All channels share the draws."""
+"""Finetuning's augmentations that are no crop, flip or blur. All channels share the draws."""
 
 import functools
 from dataclasses import dataclass
@@ -19,6 +19,7 @@ WARP_REACH = 0.1  # of the image's side
 
 @dataclass
 class DistortConfig:
+    slide: float = 0.0625  # move by whole pixels, up to this share of the side, and mirror the border
     pad: int = 0  # pad by this many pixels at a random offset, then crop back at another
     rotate: float = 0.0  # chance of one of: either flip, a rotation within 90, 180 or 270 degrees
     warp: float = 0.0  # chance of a thin-plate-spline warp
@@ -28,6 +29,7 @@ class DistortConfig:
     def __post_init__(self) -> None:
         for key in ("rotate", "warp", "defocus", "holes"):
             require(0 <= getattr(self, key) <= 1, f"distort.{key} is a chance from 0 to 1, got {getattr(self, key)}.")
+        require(0 <= self.slide <= 1, f"distort.slide is a share of the side, from 0 to 1; got {self.slide}.")
         require(self.pad >= 0, f"distort.pad cannot be negative, got {self.pad}.")
 
 
@@ -38,6 +40,7 @@ class Distortions(NamedTuple):
     warp: Tensor  # (B, 9, 2): how far each control point's reading place moves, with the image spanning -1 to 1
     defocus: Tensor  # (B, 2): radius (0 for none) and sigma
     holes: Tensor  # (B, HOLES, 2): top and left; far outside for none
+    slide: Tensor  # (B, 2): as shift
 
 
 def draw_distortions(rng: np.random.Generator, zeros: np.ndarray, size: int, config: DistortConfig) -> Distortions:
@@ -57,16 +60,19 @@ def draw_distortions(rng: np.random.Generator, zeros: np.ndarray, size: int, con
     radius = rng.integers(DEFOCUS_RADII[0], DEFOCUS_RADII[1] + 1, count) * defocused
     defocus = np.stack([radius, rng.uniform(*DEFOCUS_SIGMA, count) * defocused], axis=1)
     holes = np.where(holed[:, None, None], rng.integers(max(1, size - HOLE_SIDE + 1), size=(count, HOLES, 2)), size)
-    return Distortions(*map(torch.from_numpy, (zeros, shift, matrix, warp, defocus, holes)))
+    reach = round(config.slide * size)
+    slide = rng.integers(-reach, reach + 1, (count, 2))
+    return Distortions(*map(torch.from_numpy, (zeros, shift, matrix, warp, defocus, holes, slide)))
 
 
 def distort(images: Tensor, drawn: Distortions, config: DistortConfig) -> Tensor:
     """(B, C, S, S) -> the same."""
     with torch.autocast(images.device.type, enabled=False):
         size, zeros = images.shape[-1], drawn.zeros.to(images.dtype)[..., None, None]
+        if config.slide:
+            images = _move(images, drawn.slide, "reflection")
         if config.pad:
-            grid = _grid(size, images) - 2 * drawn.shift[:, None, None].to(images.dtype) / (size - 1)
-            images = F.grid_sample(images - zeros, grid, mode="nearest", align_corners=True) + zeros
+            images = _move(images - zeros, drawn.shift, "zeros") + zeros
         if config.rotate or config.warp:
             grid = _grid(size, images) @ drawn.matrix.to(images.dtype).mT[:, None]
             if config.warp:
@@ -79,6 +85,13 @@ def distort(images: Tensor, drawn: Distortions, config: DistortConfig) -> Tensor
             rows, columns = ((offsets >= 0) & (offsets < HOLE_SIDE)).to(images.dtype).unbind(dim=2)
             images = torch.where((rows.mT @ columns)[:, None] > 0, zeros, images)
         return images
+
+
+def _move(images: Tensor, pixels: Tensor, border: str) -> Tensor:
+    """By whole `pixels` (B, 2), so that no value is interpolated."""
+    size = images.shape[-1]
+    grid = _grid(size, images) - 2 * pixels[:, None, None].to(images.dtype) / (size - 1)
+    return F.grid_sample(images, grid, mode="nearest", padding_mode=border, align_corners=True)
 
 
 def _grid(size: int, like: Tensor) -> Tensor:

@@ -54,11 +54,11 @@ class MaskingConfig:
 
 @dataclass
 class ViewConfig(AugmentConfig):
-    """By default: flips and quarter turns of most of the image, at its true intensity."""
+    """By default: flips and quarter turns of the largest square, at the scale and intensity that evaluation sees."""
 
-    area: tuple[float, float] = (0.9, 1.0)  # in a crop; smaller ones would hide an object's size
+    area: tuple[float, float] = (1.0, 1.0)  # in a crop; smaller ones blur texture and hide an object's size
     area_of: Literal["square", "image"] = "square"  # the largest square, as in evaluation, or the whole image
-    aspect: tuple[float, float] = (0.95, 1.05)
+    aspect: tuple[float, float] = (1.0, 1.0)
     blur: float = 0.0  # chance
     jitter: float = 0.0
 

@@ -5,7 +5,7 @@ finetune:
   data: {normalize: dataset}
   keep: best
   augment: {area: [1, 1], aspect: [1, 1], flips: false, turns: false}
-  distort: {pad: 32, rotate: 0.5, defocus: 0.5, holes: 0.5}
+  distort: {slide: 0, pad: 32, rotate: 0.5, defocus: 0.5, holes: 0.5}
 eval:
   input: {max_size: 224}
   partial: [mito, agp, rna, er, dna]  # fluorescence, without high_zbf, low_zbf and brightfield
