@@ -27,9 +27,12 @@ Presets and YAML files merge from left to right, and `key=value` pairs come last
 file. The defaults below are those before any preset; a run's `config.yaml` has the values that it used. Those with
 a star [adapt](pretraining.md#defaults-that-adapt), and have the value shown only with `adapt=false`."""
 SHAPE = adaptive.input_shape([], 0, 64, 8)
+SMALL = PretrainConfig(model=ViTConfig(image_size=64))
 ADAPTED = {
-    "pretrain": SHAPE | adaptive.pretraining(PretrainConfig(model=ViTConfig(image_size=64)), 1, continued=False),
-    "finetune": SHAPE | adaptive.finetuning(FinetuneConfig(), pretrained=False),
+    "pretrain": SHAPE
+    | adaptive.pretraining(SMALL, 1, continued=False)
+    | adaptive.pretraining(SMALL, 1, continued=True),
+    "finetune": SHAPE | adaptive.finetuning(FinetuneConfig(), 1, pretrained=False),
 }
 SECTIONS = [  # title, opening, schema, and the schema whose keys it shares
     ("pretrain", "", PretrainConfig, None),

@@ -40,6 +40,13 @@ def test_finetuning_on_few_images_runs_long_enough_unless_told(tmp_path, words, 
     assert finetune.rehearse(*MODEL, "keep=last", *words.split(), data=data, out=tmp_path / "run").config.steps == steps
 
 
+@pytest.mark.parametrize(("words", "mixes"), [("", True), ("epochs=50", False), ("so2sat", False)])
+def test_finetuning_mixes_images_only_where_it_sees_them_often(tmp_path, words, mixes):
+    data = source_of(tmp_path / "data", 16, 16)
+    config = finetune.rehearse(*MODEL, "keep=last", *words.split(), data=data, out=tmp_path / "run").config
+    assert bool(config.mix.strength) == mixes
+
+
 def test_the_source_with_most_images_decides_the_size(tmp_path):
     data = [source_of(tmp_path / "few", 200, 200), source_of(tmp_path / "many", 48, 48, count=6)]
     assert pretrain.rehearse(data=data, out=tmp_path / "run").config.model.image_size == 48

@@ -109,7 +109,9 @@ def test_masking_hides_patches_or_channels_or_both_with_the_stated_chances(sourc
     assert_drawn_with(counts, {(shown, patches): 0.1 for shown in (1, 2, 3) for patches in (4, 16)} | {(3, 4): 0.5})
 
 
-@pytest.mark.parametrize("settings", ["channelvit", "chamaevit dcvit", "dichavit chammi", "jumpcp distort.pad=2"])
+@pytest.mark.parametrize(
+    "settings", ["channelvit mix.strength=1", "chamaevit dcvit", "dichavit chammi", "jumpcp distort.pad=2"]
+)
 def test_accumulation_changes_nothing(sources, settings):
     def gradients(accumulate):
         job, stepper = build(sources, *settings.split(), "precision=fp64", "group_size=2", f"accumulate={accumulate}")
@@ -158,6 +160,16 @@ def test_balancing_gives_each_class_an_equal_part_of_the_loss(tmp_path):
     layer.weight.data.zero_()
     layer.bias.data = torch.tensor([0.9, 0.1]).log()
     assert job.task(job.batches(0)[0])[0].item() == pytest.approx(-(np.log(0.9) + np.log(0.1)) / 2)
+
+
+@pytest.mark.parametrize("multi_label", [False, True])
+def test_the_loss_of_mixed_images_is_that_of_their_mixed_labels(sources, multi_label):
+    job, _ = build(sources[:1], "mix.strength=1", f"classifier.multi_label={multi_label}")
+    (batch,) = job.batches(0)[0]
+    own, shares = batch.targets if multi_label else F.one_hot(batch.targets, 2), batch.mixes.shares[:, None]
+    goals, logits = (1 - shares) * own + shares * own[batch.mixes.partners], torch.randn(8, 2).double()
+    expected = (F.binary_cross_entropy_with_logits if multi_label else F.cross_entropy)(logits, goals)
+    assert (goals % 1).max() > 0.1 and job.task._task_loss(logits, batch).item() == pytest.approx(expected.item())
 
 
 def distorted(size=24, **settings):

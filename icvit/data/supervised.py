@@ -17,6 +17,7 @@ from torch import Tensor
 from icvit.data.distortions import DistortConfig, Distortions, draw_distortions
 from icvit.data.labels import TrainLabels
 from icvit.data.loader import TrainingSamples, concatenate, pad_and_stack
+from icvit.data.mixing import MixConfig, Mixes, draw_mixes
 from icvit.data.order import Sample, Stream, generator
 from icvit.data.paths import draw_factors
 from icvit.data.views import AugmentConfig, Views, draw_views
@@ -96,6 +97,7 @@ class SourceBatch(NamedTuple):
     distortions: Distortions
     path_factors: Tensor  # (b, blocks, 2)
     positions: Tensor  # (b, shown channels or 1, shown patches)
+    mixes: Mixes
 
 
 @dataclass
@@ -109,6 +111,7 @@ class SupervisedBatches:
     masking: MaskingConfig
     augment: ViewConfig
     distort: DistortConfig
+    mix: MixConfig
     image_size: int
     patches: int
     drop_rates: list[float]
@@ -163,8 +166,8 @@ class SupervisedBatches:
 
     def _draw(
         self, rng: np.random.Generator, samples: list[Sample], plan: Plan
-    ) -> tuple[Sequence[np.ndarray], tuple[Tensor, Views, Distortions, Tensor, Tensor]]:
-        """The planes of one source's samples in a group, and the last five fields of their `SourceBatch`."""
+    ) -> tuple[Sequence[np.ndarray], tuple[Tensor, Views, Distortions, Tensor, Tensor, Mixes]]:
+        """The planes of one source's samples in a group, and the last six fields of their `SourceBatch`."""
         read = [self.samples.read(sample, plan.channels.tolist(), self.image_size) for sample in samples]
         planes, zeros = [image for image, _ in read], np.stack([zero for _, zero in read])
         sizes = np.array([image.shape[1:] for image in planes])
@@ -186,4 +189,5 @@ class SupervisedBatches:
             draw_distortions(rng, zeros, self.image_size, self.distort),
             draw_factors(rng, len(samples), self.drop_rates),
             torch.tensor(positions),
+            draw_mixes(rng, len(samples), self.image_size, self.mix),
         )

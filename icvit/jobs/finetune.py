@@ -70,7 +70,7 @@ def resolve(config: FinetuneConfig, settings: Settings, request: RunRequest[Fine
     config.count_steps(sum(map(len, train)))
     if "steps" not in settings and (config.steps or 0) < adaptive.LEAST_FINETUNING_STEPS:  # giving epochs sets it too
         adapted |= adapt(config, settings, {"steps": adaptive.LEAST_FINETUNING_STEPS})
-    adapted |= adapt(config, settings, adaptive.finetuning(config, pretrained=start is not None))
+    adapted |= adapt(config, settings, adaptive.finetuning(config, sum(map(len, train)), pretrained=start is not None))
     config.resolve(sum(map(len, train)))
     return adapted
 
@@ -121,6 +121,7 @@ class Finetuning:
             config.masking,
             config.augment,
             config.distort,
+            config.mix,
             config.model.image_size,
             (config.model.image_size // config.model.patch_size) ** 2,
             drop_rates(config.drop_path, config.model.depth, uniform=False),

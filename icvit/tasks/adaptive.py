@@ -21,6 +21,7 @@ SMALL_IMAGE = 128  # below this side an image is one object, and blur or a tight
 SHORT_RUN, LONG_RUN = 5_000, 100_000  # steps
 LEAST_WARMUP_STEPS = 50
 LEAST_FINETUNING_STEPS = 2_500  # a few hundred images are far from learned after the default epochs
+LEAST_MIXED_PASSES = 75  # over the train rows; mixing slows learning, and pays only where rows get learned by heart
 TEACHER_RENEWALS = 60  # the teacher averages the student over this part of a run
 
 
@@ -58,7 +59,7 @@ def pretraining(config: PretrainConfig, planes: int, continued: bool) -> Values:
         "optimizer.warmup": _warmup(steps),
     }
     if continued:
-        values["optimizer.base_lr"] = 2.25e-3
+        values["optimizer.base_lr"] = 1.125e-3
     else:
         # A step changes a layer's output in proportion to its width, so a narrow model needs larger ones.
         values["optimizer.base_lr"] = 4e-3 * float(np.clip(384 / model.width, 1, 3))
@@ -71,11 +72,21 @@ def pretraining(config: PretrainConfig, planes: int, continued: bool) -> Values:
             "crops.local_area": (0.15, 0.5),
             "crops.blur": (0.0, 0.0, 0.0),
         }
+        if continued:  # trained weights need no hard views to get started, and would unlearn an object's size
+            values |= {
+                "crops.global_area": (0.7, 1.0),
+                "crops.local_area": (0.3, 0.45),
+                "augment.aspect": (0.95, 1.05),
+                "augment.contrast": 0.15,
+                "augment.shift": 0.2,
+            }
     return values
 
 
-def finetuning(config: FinetuneConfig, pretrained: bool) -> Values:
+def finetuning(config: FinetuneConfig, rows: int, pretrained: bool) -> Values:
+    passes = (config.steps or 0) * config.batch_size / rows
     return {
+        "mix.strength": 0.3 if passes >= LEAST_MIXED_PASSES else 0.0,
         "optimizer.base_lr": round(float(np.interp(config.model.width, [128, 384], [3e-3, 4e-4])), 5),
         "optimizer.layer_decay": 0.9 if pretrained else 1.0,
         "optimizer.warmup": _warmup(max(1, config.steps or 0)),

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from icvit.data.distortions import distort
 from icvit.data.labels import TrainLabels
+from icvit.data.mixing import mix
 from icvit.data.supervised import SourceBatch
 from icvit.data.views import render
 from icvit.losses.diversity import diverse_channels, token_diversity
@@ -107,22 +108,34 @@ class Supervised(Task):
         planes = batch.planes.to(self.class_weights.dtype)
         images = render(planes, batch.views, self.config.model.image_size)[:, 0]
         images, ids = distort(images, batch.distortions, self.config.distort), self.ids[batch.source, batch.channels]
+        if self.config.mix.strength:
+            images = mix(images, batch.mixes)
         if batch.diverse is None:
             return images, ids
         chosen = diverse_channels(self.model.channel_embed[ids], *batch.diverse, self.config.sampling.temperature)
         return images[:, chosen], ids[chosen]
 
     def _task_loss(self, logits: Tensor, batch: SourceBatch) -> Tensor:
-        own, targets, smoothing = self.model.class_slices[batch.source], batch.targets, self.config.loss.label_smoothing
+        losses = self._label_losses(logits, batch.targets, batch.source)
+        if self.config.mix.strength:
+            others = self._label_losses(logits, batch.targets[batch.mixes.partners], batch.source)
+            losses = losses.lerp(others, batch.mixes.shares.to(losses.dtype))
+        return losses.mean()
+
+    def _label_losses(self, logits: Tensor, targets: Tensor, source: int) -> Tensor:
+        """(b,)."""
+        own, smoothing = self.model.class_slices[source], self.config.loss.label_smoothing
         if self.config.classifier.multi_label:
-            goals = targets.to(logits.dtype) * (1 - smoothing) + smoothing / 2
-            return F.binary_cross_entropy_with_logits(logits[:, own], goals, pos_weight=self.class_weights[own])
+            goals, weights = targets.to(logits.dtype) * (1 - smoothing) + smoothing / 2, self.class_weights[own]
+            return F.binary_cross_entropy_with_logits(logits[:, own], goals, pos_weight=weights, reduction="none").mean(
+                1
+            )
         weights = self.class_weights[own][targets]
         if self.config.classifier.kind == "proxy":  # the proxies of all sources compete, as in the CHAMMI recipes
             targets = targets + own.start
         else:
             logits = logits[:, own]
-        return (weights * F.cross_entropy(logits, targets, reduction="none", label_smoothing=smoothing)).mean()
+        return weights * F.cross_entropy(logits, targets, reduction="none", label_smoothing=smoothing)
 
     def _channel_diversity(self, ids: Tensor) -> Tensor:
         """DiChaViT's CDL: the proxy loss, with channel embeddings as samples and their anchors as classes."""

@@ -6,6 +6,7 @@ from typing import Literal
 
 from icvit.data.distortions import DistortConfig
 from icvit.data.loader import DataConfig
+from icvit.data.mixing import MixConfig
 from icvit.data.supervised import MaskingConfig, SamplingConfig, ViewConfig
 from icvit.errors import require
 from icvit.models.channel_vit import ChannelViTConfig
@@ -68,6 +69,7 @@ class FinetuneConfig(ChannelViTConfig, TrainingConfig):
     data: DataConfig = field(default_factory=DataConfig)
     augment: ViewConfig = field(default_factory=ViewConfig)
     distort: DistortConfig = field(default_factory=DistortConfig)
+    mix: MixConfig = field(default_factory=MixConfig)
 
     def __post_init__(self) -> None:
         super().__post_init__()
