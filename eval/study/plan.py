@@ -13,7 +13,7 @@ ENCODERS = {
     BASELINE: (None, ["tiny", SHORT]),
     **{f"tiny, seed {seed}": (None, ["tiny", f"seed={seed}"]) for seed in SEEDS},
     "DINOv2-small, stock": (STOCK, ["steps=0"]),
-    CONTINUED: (STOCK, ["steps=300", "batch_size=32"]),
+    CONTINUED: (STOCK, ["steps=720", "batch_size=32"]),
 }
 ALONE = "dinov2, 600 steps, on the scored set alone"
 GPU_ENCODERS = {"ViT-S, 10,000 steps": (None, ["steps=10000"])}
@@ -34,7 +34,7 @@ FEATURES = {  # of DEFAULT
 }
 
 # Finetuning, on each set alone. The first architecture's validation scores choose a rate for each start.
-SHORT_FINETUNING, LONG_FINETUNING = ["steps=300", "eval_every=60"], ["keep=last", "eval_every=0"]
+SHORT_FINETUNING, LONG_FINETUNING = ["steps=300", "eval_every=60"], ["steps=3000", "keep=last", "eval_every=0"]
 RATES = (1e-3, 3e-3)
 MASKED = ["chamaevit", "dcvit", "masking.ratio=0.5", "masking.patch_chance=1", "masking.channel_chance=0"]
 ARCHITECTURES = {
