@@ -127,9 +127,8 @@ class Supervised(Task):
         own, smoothing = self.model.class_slices[source], self.config.loss.label_smoothing
         if self.config.classifier.multi_label:
             goals, weights = targets.to(logits.dtype) * (1 - smoothing) + smoothing / 2, self.class_weights[own]
-            return F.binary_cross_entropy_with_logits(logits[:, own], goals, pos_weight=weights, reduction="none").mean(
-                1
-            )
+            each = F.binary_cross_entropy_with_logits(logits[:, own], goals, pos_weight=weights, reduction="none")
+            return each.mean(dim=1)
         weights = self.class_weights[own][targets]
         if self.config.classifier.kind == "proxy":  # the proxies of all sources compete, as in the CHAMMI recipes
             targets = targets + own.start
