@@ -67,11 +67,12 @@ def resolve(config: FinetuneConfig, settings: Settings, request: RunRequest[Fine
     if config.classifier.multi_label is None:
         config.classifier.multi_label = any(map(is_multi_label, train))
         config.classifier.__post_init__()
-    config.count_steps(sum(map(len, train)))
+    rows = sum(map(len, train))
+    config.count_steps(rows)
     if "steps" not in settings and (config.steps or 0) < adaptive.LEAST_FINETUNING_STEPS:  # giving epochs sets it too
         adapted |= adapt(config, settings, {"steps": adaptive.LEAST_FINETUNING_STEPS})
-    adapted |= adapt(config, settings, adaptive.finetuning(config, sum(map(len, train)), pretrained=start is not None))
-    config.resolve(sum(map(len, train)))
+    adapted |= adapt(config, settings, adaptive.finetuning(config, rows, pretrained=start is not None))
+    config.resolve(rows)
     return adapted
 
 
