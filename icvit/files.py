@@ -1,12 +1,13 @@
 """Where icvit keeps things, and how it writes them safely."""
 
+import hashlib
 import os
 import uuid
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from icvit.errors import require
+from icvit.errors import UserError, require
 
 Addresses = str | Path | Sequence[str | Path]  # one, or several
 
@@ -15,8 +16,23 @@ def each_address(addresses: Addresses) -> list[str]:
     return [str(addresses)] if isinstance(addresses, str | Path) else [str(address) for address in addresses]
 
 
+def address_digest(address: str | Path) -> str:
+    """Marks an output as made from `address`, however that is spelled, without giving the path away."""
+    local = Path(address).expanduser()
+    return hashlib.sha256(os.fsencode(local.resolve() if local.exists() else address)).hexdigest()[:16]
+
+
 def cache_folder() -> Path:
     return Path(os.environ.get("ICVIT_CACHE") or "~/.cache/icvit").expanduser()
+
+
+def budget(variable: str, default_gb: float) -> float:
+    """In bytes."""
+    text = os.environ.get(variable) or default_gb
+    try:
+        return float(text) * 1e9
+    except ValueError:
+        raise UserError(f"{variable}={text} is not a number. Give gigabytes, such as 200.") from None
 
 
 @contextmanager

@@ -19,12 +19,15 @@ import click
 @click.option("--tile", type=int, metavar="N", help="Cut images into N x N tiles, and leave out empty ones.")
 @click.option("--crop", type=int, metavar="N", help="Cut N x N around the x and y of each row of a table.")
 @click.option(
-    "--pattern", help="Join one file per channel: ch, w, d, band, suffix, folder, a regular expression or none."
+    "--pattern",
+    help="Join one file per channel: ch, w, d, band, imagej, suffix, stain, folder, a regular expression or none.",
 )
 @click.option("--upsample", is_flag=True, help="Repeat the pixels of coarser channel files to match the finest.")
 @click.option("--nodata", type=float, help="The value of missing pixels, in place of the one in the files.")
 @click.option("--split", metavar="80,10,10", help="Draw train, val and test in these shares, by whole groups.")
-@click.option("--group", metavar="COLUMN", help="The columns, such as plate,well, whose rows stay in one split.")
+@click.option(
+    "--group", metavar="COLUMN", help="The columns whose rows stay in one split.  [default: group, and the well]"
+)
 @click.option("--remap", metavar="OLD=NEW", help="Replace the start of a table's paths.")
 @click.option("--name", help="The name of the source.  [default: that of DIR]")
 @click.option("--seed", default=0, show_default=True, help="For the shuffle and for --split.")

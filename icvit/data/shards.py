@@ -7,8 +7,9 @@ import json
 import math
 import operator
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import astuple, dataclass
 from functools import lru_cache
 from typing import Self
@@ -16,9 +17,11 @@ from typing import Self
 import imagecodecs
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from icvit.data import staging, storage
+from icvit.data.digests import image_digests, plane_digest
 from icvit.errors import UserError, require, suggest
 from icvit.files import check_format
 
@@ -43,6 +46,9 @@ INDEX_SCHEMA = pa.schema(
         "checksums": pa.list_(pa.uint32()),
     }
 )
+# What tells a sample under any name. Shards of the first release lack these, and they are no part of a fingerprint.
+IDENTITY_SCHEMA = pa.schema({"digests": pa.list_(pa.uint64()), "files": pa.list_(pa.uint64())})
+SEPARATOR = ";"  # between the labels of one image
 
 
 class DamagedSampleError(UserError):
@@ -128,6 +134,19 @@ def checksum(member: bytes) -> int:
     return imagecodecs.deflate_crc32(member)
 
 
+def each_label(labels: pa.Array | pa.ChunkedArray) -> tuple[np.ndarray, pa.Array]:
+    """The row that each label belongs to, and every label of every row."""
+    lists = pc.split_pattern(labels if isinstance(labels, pa.Array) else labels.combine_chunks(), SEPARATOR)
+    single = pc.utf8_trim_whitespace(lists.flatten())
+    named = pc.not_equal(single, "")
+    return lists.value_parent_indices().filter(named).to_numpy(), single.filter(named)
+
+
+def stored_digests(index: pa.Table) -> np.ndarray:
+    """(samples, C), from a shard's index."""
+    return index["digests"].combine_chunks().flatten().to_numpy().reshape(len(index), -1)
+
+
 def _read_locations(index: str, shard: Shard) -> dict[str, np.ndarray]:
     """Where a shard's planes lie: (samples, C) offsets, sizes and checksums; (samples,) height, width and nodata."""
     table = _read_index(index, shard, ["offsets", "sizes", "checksums", "height", "width", "nodata"])
@@ -165,6 +184,7 @@ class Source:
         self.channel_names = [channel.name for channel in self.manifest.channels]
         self._located: dict[int, dict[str, np.ndarray]] = {}
         self._kept = KEPT_INDEXES
+        self.lease: object = None  # keeps the folder in the cache, if it lies there
 
     @property
     def fingerprint(self) -> str:
@@ -211,15 +231,62 @@ class Source:
 
     def table(self, split: str | None = None) -> pa.Table:
         """The index in the order of the user's listing, with each sample's `shard` and `slot`."""
-        parts = [INDEX_SCHEMA.empty_table().append_column("shard", pa.array([], pa.int64()))]
-        parts[0] = parts[0].append_column("slot", pa.array([], pa.int64()))
+        return self._table(split, identified=False)
+
+    def identified_table(self, thorough: bool = False) -> pa.Table:
+        """All rows, with a digest of their `pixels` and the keys of their `files`.
+
+        Shards of the first release have no digests, so their pixels are read: all of them if `thorough`, which lets
+        them be compared with other sets, and else only those that have another row's checksums.
+        """
+        rows = self._table(None, identified=True)
+        if not rows["pixels"].null_count:
+            return rows
+        digests, missing = rows["pixels"].fill_null(0).to_numpy().copy(), rows["pixels"].is_null().to_numpy()
+        shards, slots = rows["shard"].to_numpy(), rows["slot"].to_numpy()
+        wanted = missing if thorough else missing & self._share_checksums(shards, slots)
+        for places, planes in self.plane_digests(rows.filter(wanted)):
+            digests[np.flatnonzero(wanted)[places]] = image_digests(planes)
+        known = pa.array(digests, mask=missing & ~wanted)
+        return rows.set_column(rows.column_names.index("pixels"), "pixels", known)
+
+    def plane_digests(self, rows: pa.Table) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """Shard by shard: places in `rows`, and their digests (n, C). A sample that is damaged has zeros."""
+        shards, slots = rows["shard"].to_numpy(), rows["slot"].to_numpy()
+        order = np.lexsort((slots, shards))
+        for places in np.split(order, np.flatnonzero(np.diff(shards[order])) + 1) if len(order) else ():
+            number = int(shards[places[0]])
+            shard = self.manifest.shards[number]
+            index = _read_index(self._index(shard), shard, ["row", "digests"])
+            if "digests" in index.column_names:
+                yield places, stored_digests(index)[slots[places]]
+                continue
+            digests = np.zeros((len(places), len(self.channel_names)), np.uint64)
+            for row, slot in zip(digests, slots[places], strict=True):
+                with suppress(DamagedSampleError):  # whoever needs its pixels will name it
+                    row[:] = [plane_digest(plane) for plane in self.read(number, slot, range(len(row)))]
+            yield places, digests
+
+    def _share_checksums(self, shards: np.ndarray, slots: np.ndarray) -> np.ndarray:
+        counts = [shard.samples for shard in self.manifest.shards]
+        sums = [image_digests(self._locations(shard)["checksums"].astype(np.uint64)) for shard in range(len(counts))]
+        _, kinds, repeats = np.unique(np.concatenate(sums), return_inverse=True, return_counts=True)
+        return (repeats[kinds] > 1)[np.cumsum([0, *counts])[shards] + slots]
+
+    def _table(self, split: str | None, identified: bool) -> pa.Table:
+        fields = [*INDEX_SCHEMA, pa.field("shard", pa.int64()), pa.field("slot", pa.int64())]
+        fields += [IDENTITY_SCHEMA.field("files"), pa.field("pixels", pa.uint64())] if identified else []
+        unwanted = ["offsets", "sizes", "checksums", "digests", *([] if identified else ["files"])]
+        parts = [pa.schema([field for field in fields if field.name not in unwanted]).empty_table()]
         for number, shard in enumerate(self.manifest.shards):
             if split in (None, shard.split):
                 part = _read_index(self._index(shard), shard, None)
+                if identified and "digests" in part.column_names:
+                    part = part.append_column("pixels", pa.array(image_digests(stored_digests(part))))
+                part = part.drop_columns([name for name in unwanted if name in part.column_names])
                 part = part.append_column("shard", pa.array(np.full(shard.samples, number)))
                 parts.append(part.append_column("slot", pa.array(np.arange(shard.samples))))
-        whole = pa.concat_tables(parts, promote_options="default")
-        return whole.drop_columns(["offsets", "sizes", "checksums"]).sort_by("row")
+        return pa.concat_tables(parts, promote_options="default").sort_by("row")
 
     def read(self, shard: int, slot: int, channels: Sequence[int]) -> np.ndarray:
         """(len(channels), H, W), as stored. No other channel is read."""
@@ -239,11 +306,6 @@ class Source:
         if stored.dtype.kind == "f" or not np.isnan(nodata):
             stored = np.where(is_valid(stored, None if np.isnan(nodata) else nodata), stored, np.float32("nan"))
         return stored.astype(np.float32, copy=False)
-
-    def signatures(self, shard: int) -> list[bytes]:
-        """For each slot, bytes that are equal for samples with equal pixels, and for hardly any others."""
-        at = self._locations(shard)
-        return [row.tobytes() for row in np.hstack([at["checksums"], at["sizes"].astype(np.uint32)])]
 
     def _member(self, shard: int, slot: int, channel: int) -> bytes:
         entry, at = self.manifest.shards[shard], self._locations(shard)

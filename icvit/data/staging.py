@@ -11,7 +11,7 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from icvit.data import storage
-from icvit.errors import UserError
+from icvit.files import budget
 
 FOLDER_VARIABLE, SIZE_VARIABLE = "ICVIT_STAGE", "ICVIT_STAGE_GB"
 DEFAULT_GB = 100
@@ -39,7 +39,7 @@ def _stage(address: str, copy: Path, size: int) -> bool:
     try:
         with FileLock(copy.with_name(".room")):
             partial.unlink(missing_ok=True)  # left by a kill
-            if _used(copy.parent) + size > _capacity():
+            if _used(copy.parent) + size > budget(SIZE_VARIABLE, DEFAULT_GB):
                 return False
             with partial.open("wb") as file:
                 file.truncate(size)  # so that the others count it from now on
@@ -56,11 +56,3 @@ def _stage(address: str, copy: Path, size: int) -> bool:
 
 def _used(folder: Path) -> int:
     return sum(path.stat().st_size for path in folder.iterdir() if path.suffix in (".staged", ".staging"))
-
-
-def _capacity() -> float:
-    text = os.environ.get(SIZE_VARIABLE) or DEFAULT_GB
-    try:
-        return float(text) * 1e9
-    except ValueError:
-        raise UserError(f"{SIZE_VARIABLE}={text} is not a number. Give gigabytes, such as 200.") from None

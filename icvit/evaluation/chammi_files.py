@@ -18,6 +18,7 @@ from icvit.files import atomic, write_text
 FORMAT_VERSION = 1
 FEATURES = "features.npy"
 RECORD = "features.json"  # says what the features were computed from
+RESULTS = "_full_results.csv"  # after the classifier's name
 LARGEST_VALUE = 1e15  # whose squares still add up in float32
 
 
@@ -67,8 +68,10 @@ def claim(folder: Path, record: Mapping[str, Any]) -> None:
     """Make `folder` that of the features which `record` describes. It never takes the place of other features."""
     text, path = json.dumps({"format_version": FORMAT_VERSION, **record}, indent=1), folder / RECORD
     same = path.is_file() and path.read_bytes() == text.encode()
-    taken = any((folder / name / FEATURES).exists() for name in PARTS)
-    require(same or not taken, f"{folder} holds other features. Choose another --out, or delete it.")
+    taken = (
+        path.exists() or any((folder / name / FEATURES).exists() for name in PARTS) or any(folder.glob(f"*{RESULTS}"))
+    )
+    require(same or not taken, f"{folder} holds other features or results. Choose another --out, or delete it.")
     write_text(path, text)
 
 
@@ -77,12 +80,18 @@ def write_features(folder: Path, name: str, features: Tensor) -> None:
         np.save(file, features.numpy())
 
 
-def write_results(folder: Path, scores: Mapping[str, Mapping[str, Any]], classifier: str, metric: str | None) -> Path:
+def write_results(
+    folder: Path, scores: Mapping[str, Mapping[str, Any]], classifier: str, metric: str | None, claimed: bool
+) -> Path:
+    """In a folder that is not `claimed`, a file of this name may be the official evaluator's, or of other features."""
     lines = ["dataset,task,classifier,accuracy,f1_score_macro"]
     lines += [
         f"{task.replace('/', ',')},{classifier},{score['accuracy']},{score['macro_f1']}"
         for task, score in scores.items()
     ]
-    path = folder / f"{classifier}{f'_{metric}' if metric else ''}_full_results.csv"
-    write_text(path, "\n".join(lines) + "\n")
+    path = folder / f"{classifier}{f'_{metric}' if metric else ''}{RESULTS}"
+    text = "\n".join(lines) + "\n"
+    free = claimed or not path.exists() or path.read_bytes() == text.encode()
+    require(free, f"{path} holds other results. Choose another --out, or delete it.")
+    write_text(path, text)
     return path

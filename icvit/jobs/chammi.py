@@ -70,7 +70,7 @@ def _score_features(folder: Path, data: Sequence[str], config: EvalConfig, out: 
     scores: Scores = {}
     for part, file in zip(tasks, files, strict=True):
         scores |= part.score(chammi_files.read_features(file), config)
-    return {"features": str(folder)} | _conclude(scores, tasks, config, out)
+    return {"features": str(folder)} | _conclude(scores, tasks, config, out, claimed=False)
 
 
 def _score_weights(
@@ -83,7 +83,7 @@ def _score_weights(
         if out:
             chammi_files.write_features(out, part.name, features)
         scores |= part.score(features, config)
-    result = about_weights(weights) | _conclude(scores, tasks, config, out)
+    result = about_weights(weights) | _conclude(scores, tasks, config, out, claimed=True)
     shared = {key: value for key, value in result.items() if key != "details"}
     for encoder, part in zip(encoders, tasks, strict=True):
         about = {"source": part.name, "data_fingerprint": encoder.source.fingerprint, "channels": encoder.channels}
@@ -138,11 +138,13 @@ def _claim_folder(weights: Weights, encoders: Sequence[Encoder], config: EvalCon
     return out
 
 
-def _conclude(scores: Scores, tasks: Sequence[Tasks], config: EvalConfig, out: Path | None) -> dict[str, Any]:
+def _conclude(
+    scores: Scores, tasks: Sequence[Tasks], config: EvalConfig, out: Path | None, claimed: bool
+) -> dict[str, Any]:
     classifier = config.chammi.classifier
     metric = config.chammi.metric if classifier == "knn" else None
     if out and distributed.rank() == 0:
-        say(f"Wrote {chammi_files.write_results(out, scores, classifier, metric)}")
+        say(f"Wrote {chammi_files.write_results(out, scores, classifier, metric, claimed)}")
     f1 = {task: score["macro_f1"] for task, score in scores.items()}
     complete = all(len(part.rows) == PARTS[part.name].rows for part in tasks)
     about = {"protocol": "chammi", "classifier": classifier, "metric": metric, "complete": complete}

@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 from icvit.console import say
@@ -24,12 +25,14 @@ def demo_commands(out: str | Path) -> list[list[str]]:
     """Write the images, and return the commands that pack, pretrain, score, export and report on them."""
     out = Path(out).expanduser()
     images = out / "synthetic-cells"
-    require(
-        images.is_dir() or not out.exists() or (out.is_dir() and not any(out.iterdir())),
-        f"{out} holds other files. Give a new or empty folder as --out.",
-    )
-    if not (images / "manifest.csv").exists():
-        write_cells(images, IMAGES)
+    if not images.exists():
+        others = out.exists() and (not out.is_dir() or any(not path.name.startswith(".") for path in out.iterdir()))
+        require(not others, f"{out} holds other files. Give a new or empty folder as --out.")
+        out.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(prefix=".demo-", dir=out) as staged:  # so that the folder is whole, or absent
+            write_cells(Path(staged, images.name), IMAGES)
+            Path(staged, images.name).rename(images)
+    require((images / "manifest.csv").is_file(), f"{images} is not the demo's. Give a new or empty folder as --out.")
     say(
         f"{images} holds {IMAGES} synthetic images with the channels {', '.join(CHANNELS)} and the classes "
         f"{', '.join(PATTERNS)}. They show that icvit works; their scores say nothing about real images."

@@ -10,7 +10,7 @@ import torch
 from icvit import config as configs
 from icvit import distributed, hardware
 from icvit.console import say
-from icvit.data.packing.pack import SKIPPED
+from icvit.data.packing.ownership import SKIPPED
 from icvit.data.shards import Source
 from icvit.errors import require, suggest
 from icvit.evaluation import frozen

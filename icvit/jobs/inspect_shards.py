@@ -1,6 +1,5 @@
 """The check of a packed set before an allocation is spent on it."""
 
-import hashlib
 from collections import Counter, defaultdict
 from dataclasses import asdict
 from pathlib import Path
@@ -11,9 +10,11 @@ import pyarrow as pa
 from rich.table import Table
 
 from icvit.console import progress, say, stdout
+from icvit.data import groups
 from icvit.data.packing.options import SPLITS
 from icvit.data.shards import DamagedSampleError, Source
 from icvit.errors import require
+from icvit.files import address_digest
 from icvit.jobs.sources import open_sources
 
 SAMPLED_IMAGES = 256  # for the shares of saturated and missing pixels
@@ -31,9 +32,11 @@ def inspect_shards(path: str | Path, *, checksums: bool = False, sheet: str | Pa
         require(not damage, "\n  ".join([f"{len(damage):,} samples are damaged:", *damage[:MOST_LISTED]]))
     report = {"sources": [_describe(source) | {"checksums_verified": checksums} for source in sources]}
     if sheet:
-        from icvit.data.packing.contact_sheet import draw_contact_sheet  # it needs torch
+        from icvit.data.packing.contact_sheet import check_replaceable, draw_contact_sheet  # it needs torch
 
-        draw_contact_sheet(sources, Path(sheet))
+        file, subject = Path(sheet).expanduser(), address_digest(path)
+        check_replaceable(file, subject)
+        draw_contact_sheet(sources, file, subject)
         say(f"Drew {sheet}")
     return report
 
@@ -52,7 +55,7 @@ def _damage(source: Source) -> list[str]:
 
 
 def _describe(source: Source) -> dict[str, Any]:
-    manifest, table = source.manifest, source.table()
+    manifest, table = source.manifest, source.identified_table()
     shares = _pixel_shares(source, table)
     description = {
         "name": source.name,
@@ -67,7 +70,7 @@ def _describe(source: Source) -> dict[str, Any]:
         "classes": _classes(table),
         "unlabelled": table["label"].null_count,
         "channels": [asdict(channel) | share for channel, share in zip(manifest.channels, shares, strict=True)],
-        "duplicates": _duplicates_across_splits(source, table),
+        "duplicates": _duplicates_across_splits(table),
     }
     return description | {"warnings": _warnings(description)}
 
@@ -101,26 +104,14 @@ def _pixel_shares(source: Source, table: pa.Table) -> list[dict[str, float]]:
     ]
 
 
-def _duplicates_across_splits(source: Source, table: pa.Table) -> list[list[dict[str, str]]]:
+def _duplicates_across_splits(table: pa.Table) -> list[list[dict[str, str]]]:
     """Sets of samples with the same pixels that lie in more than one split."""
-    shards = source.manifest.shards
-
-    def across_splits(places: list[tuple[int, int]]) -> bool:
-        return len({shards[shard].split for shard, _ in places}) > 1
-
-    suspects, same = defaultdict(list), defaultdict(list)
-    for shard in range(len(shards)):
-        for slot, signature in enumerate(source.signatures(shard)):
-            suspects[signature].append((shard, slot))
-    for places in filter(across_splits, suspects.values()):
-        for place in places:
-            same[hashlib.sha256(source.read(*place, source.channel_indices(None)).data).digest()].append(place)
-    ids = table.sort_by([("shard", "ascending"), ("slot", "ascending")])["id"]
-    starts = np.cumsum([0, *(shard.samples for shard in shards)])
-    return [
-        [{"id": ids[starts[shard] + slot].as_py(), "split": shards[shard].split} for shard, slot in places]
-        for places in filter(across_splits, same.values())
-    ]
+    link, same = groups.same_pixels(table), defaultdict(list)
+    crossing = groups.crossings(link, groups.numbered(table["split"])[0])
+    concerned = np.isin(link.keys, link.keys[np.isin(link.rows, crossing)])
+    for key, row in zip(link.keys[concerned], table.take(link.rows[concerned]).to_pylist(), strict=True):
+        same[key].append({"id": row["id"], "split": row["split"]})
+    return [sorted(copies, key=lambda copy: SPLITS.index(copy["split"])) for copies in same.values()]
 
 
 def _warnings(source: dict[str, Any]) -> list[str]:

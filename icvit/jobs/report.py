@@ -1,6 +1,8 @@
 """`icvit report`: one self-contained HTML page about one run or several."""
 
+import html
 import os
+import re
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -11,7 +13,7 @@ from icvit.console import say
 from icvit.data.shards import Source
 from icvit.errors import UserError, require
 from icvit.evaluation.config import EmbedConfig, InputConfig
-from icvit.files import Addresses, write_text
+from icvit.files import Addresses, address_digest, write_text
 from icvit.jobs.encoders import open_encoder
 from icvit.jobs.inspect_run import inspect_run
 from icvit.jobs.scores import saved_scores
@@ -30,10 +32,12 @@ def report(*runs: str | Path, out: str | Path, data: Addresses = (), size: int |
     out = Path(out).expanduser()
     require(runs, "Name at least one run.")
     require(out.suffix.lower() in (".html", ".htm"), f"--out {out} must end in .html.")
-    require(not out.exists() or _is_report(out), f"{out} exists and icvit did not write it. Choose another --out.")
+    marks = [address_digest(run) for run in runs]
+    if out.exists():
+        _check_replaceable(out, marks, list(_named(runs)))
     sources = open_sources(data)
     subjects = [_subject(name, address, sources, size) for name, address in _named(runs).items()]
-    write_text(out, render(subjects))
+    write_text(out, render(subjects) + f"<!-- of {' '.join(marks)} -->\n")
     for subject in subjects:
         for note in subject.notes:
             say(f"{subject.name}: {note}")
@@ -41,9 +45,16 @@ def report(*runs: str | Path, out: str | Path, data: Addresses = (), size: int |
     return out
 
 
-def _is_report(path: Path) -> bool:
-    with path.open(encoding="utf-8", errors="replace") as file:
-        return file.read(len(SIGNATURE)) == SIGNATURE
+def _check_replaceable(out: Path, marks: list[str], names: list[str]) -> None:
+    """A page only takes the place of one about the same runs, or some of them."""
+    page = out.read_text(encoding="utf-8", errors="replace") if out.is_file() else ""
+    require(page.startswith(SIGNATURE), f"{out} exists and icvit did not write it. Choose another --out.")
+    if earlier := re.search(r"<!-- of ([0-9a-f ]+) -->\s*$", page):
+        same = set(earlier[1].split()) <= set(marks)
+    else:  # the first release left only the runs' names, in the title
+        title = re.search("<title>(.*?)</title>", page, re.DOTALL)
+        same = title is not None and html.unescape(title[1]) == f"icvit: {', '.join(names)}"
+    require(same, f"{out} is a report on other runs. Choose another --out, or delete it.")
 
 
 def _named(runs: Sequence[str | Path]) -> dict[str, str]:

@@ -13,7 +13,8 @@ from icvit.data.packing.benchmarks import FORMATS
 from icvit.data.packing.entries import Entry
 from icvit.data.packing.listings import grouped, list_source
 from icvit.data.packing.options import SPLITS, Options, parse_channels, parse_reduce, parse_split
-from icvit.data.packing.pack import STAGING, pack
+from icvit.data.packing.ownership import STAGING, own_files
+from icvit.data.packing.pack import pack
 from icvit.data.shards import MANIFEST, Source
 from icvit.errors import UserError, require, suggest
 
@@ -64,9 +65,10 @@ def shards(
     )
 
     def pack_into(folder: Path, entries: list[Entry]) -> Source:
-        kept = (folder / MANIFEST).exists() and not overwrite
+        kept = not overwrite and folder / MANIFEST in own_files(folder)
         kept_name = Source(str(folder)).name if kept else folder.resolve().name
-        modes = {"append": append, "overwrite": overwrite, "skip_bad": skip_bad}
+        modes = {"append": append, "overwrite": overwrite, "skip_bad": skip_bad, "by_wells": group is None}
+        modes["published"] = format is not None and "split" not in FORMATS[format].options
         with _alone_in(folder):
             own = _with_default_split(options, format, entries)
             packed = pack(entries, folder, name or kept_name, own, **modes, workers=workers)

@@ -1,18 +1,20 @@
 """Opening whatever the user names as data."""
 
+from contextlib import suppress
 from pathlib import Path
 
 from filelock import FileLock
 
 from icvit.console import say, speaks
-from icvit.data import storage
+from icvit.data import cache, storage
 from icvit.data.packing.entries import digest
 from icvit.data.packing.listings import list_source, source_name
 from icvit.data.packing.options import Options
-from icvit.data.packing.pack import STAGING, pack
+from icvit.data.packing.ownership import STAGING
+from icvit.data.packing.pack import pack
 from icvit.data.shards import FORMAT_VERSION, MANIFEST, Source
 from icvit.errors import UserError, require
-from icvit.files import Addresses, cache_folder, each_address
+from icvit.files import Addresses, cache_folder, each_address, write_text
 
 
 def open_sources(addresses: Addresses) -> list[Source]:
@@ -36,11 +38,15 @@ def open_shards(path: Path) -> list[Source]:
     folders = [path] if _holds_shards(path) else [child for child in inside if _holds_shards(child)]
     sources = []
     for folder in folders:
+        lease = cache.Lease()
+        if folder.resolve().parent == (cache_folder() / "shards").resolve():
+            lease.add(cache_folder() / "shards" / folder.resolve().name)
         require(
             (folder / MANIFEST).exists(),
             f"{folder} has no {MANIFEST}, so its packing or copying did not finish. Run that command again.",
         )
         sources.append(_checked(Source(str(folder.absolute()))))
+        sources[-1].lease = lease
     return sources
 
 
@@ -74,19 +80,32 @@ def _holds_shards(folder: Path) -> bool:
 
 
 def _cached(source: Path) -> Source:
-    """Changed files get a new folder, because a running job may be reading the old one."""
+    """Changed files get a new folder, because a running job may be reading the old one. If none is, that goes."""
     entries, name = list_source(source), source_name(source)
     out = (
         cache_folder()
         / "shards"
         / digest(FORMAT_VERSION, str(source.resolve()), name, [entry.stamp() for entry in entries])
     )
+    lease, origin = cache.Lease(), digest(str(source.resolve()), name)
+    lease.add(out)
     out.parent.mkdir(parents=True, exist_ok=True)
     with FileLock(out.with_suffix(".lock")):
         if not (out / MANIFEST).exists():
             say(f"Packing {source} into {out}")
+            write_text(out.with_suffix(".from"), origin)
+            cache.make_room(outdated=_copies_of(origin, out.parent))
             try:
                 pack(entries, out, name, Options())
             except UserError as error:
                 raise UserError(f"{error}\nTo give packing options, run: icvit shards {source} --out DIR") from error
+            cache.make_room()
     return open_shards(out)[0]
+
+
+def _copies_of(origin: str, folder: Path) -> set[Path]:
+    copies = set()
+    for note in folder.glob("*.from"):
+        with suppress(OSError):  # it has just been evicted
+            copies |= {note.with_suffix("")} if note.read_bytes() == origin.encode() else set()
+    return copies

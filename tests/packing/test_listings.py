@@ -1,3 +1,5 @@
+import re
+import shlex
 import shutil
 import unicodedata
 from pathlib import Path
@@ -76,6 +78,8 @@ def test_a_table_as_people_save_it_gives_the_clean_result(form, table, pack):
         ("path\nim/b.tif\nim/b.tif", "listed twice"),
         ("path,split\nim/b.tif,train\n./im/b.tif,test", "in both train and test"),
         ("path,split,group\nim/b.tif,train,g\nim/c.tif,test,g", "group 'g' is in both"),
+        ("path,group\nim/b.tif,plate1\nim/c.tif,", "`group` is empty in 1 rows"),
+        ("path,x,y\nim/b.tif,2,2\nim/b.tif,4,4", "--crop 64"),
         ("path\nC:\\data\\b.tif", "Windows drive"),
         ("path\npipe:touch x", "no such file"),
         ("path,channels\nim/b.tif,a;b;c", "channels a, b, c but has 2"),
@@ -142,9 +146,28 @@ def test_a_class_may_have_a_split_in_its_name_and_a_split_folder_may_repeat(save
     assert column(pack("b"), "label") == ["cat", "cat"]
 
 
-def test_a_group_column_with_gaps_is_pointed_out(table, pack, capsys):
-    pack(table("path,group\nim/b.tif,plate1\nim/c.tif,"))
-    assert "`group` is empty in 1 rows" in capsys.readouterr().err
+@pytest.mark.parametrize(
+    ("first", "second"),
+    [("DMSO", "dmso"), ("DMSO", "DMSO."), ("1", "1.0"), ("07", "7"), ("0.5", "0.50"), ("wild type", "Wild_type")],
+)
+def test_two_spellings_of_a_label_are_refused_by_name(first, second, table, save, pack):
+    save(f"set/{first}/a.tif"), save(f"set/{second}/b.tif")
+    pack(table(f"path,label\nim/b.tif,{first}"), "out")
+    for source, options in (
+        (f"path,label\nim/b.tif,{first}\nim/c.tif,other;{second}", {}),
+        (f"path,label\nim/c.tif,{second}", {"out": "out", "append": True}),
+        (None, {}),
+    ):
+        with pytest.raises(UserError, match="would be two classes") as error:
+            pack(table(source) if source else "set", **options)
+        assert f"'{first}'" in str(error.value) and f"'{second}'" in str(error.value)
+
+
+@pytest.mark.parametrize("labels", [("CD4+", "CD4-", "CD4"), ("1", "-1", "10"), ("1-11", "11-1", "1.11")])
+def test_labels_that_only_look_alike_are_classes(labels, table, pack):
+    assert column(pack(table("path,label\nim/é.tif,{}\nim/b.tif,{}\nim/c.tif,{}".format(*labels))), "label") == [
+        *labels
+    ]
 
 
 def test_a_folder_with_a_manifest_follows_it(table, pack, capsys):
@@ -161,6 +184,8 @@ def test_a_folder_with_a_manifest_follows_it(table, pack, capsys):
         ("w", "P_A0{image}_s1_{channel}{number}A3F5C6D-1111-2222-3333-44445555666{image}.tif", ["w1", "w2"]),
         ("d", "AS_D0{image}f00{channel}.tif", ["d0", "d1"]),
         ("band", "scene{image}_{channel}.tif", ["B02", "B8A", "B11"]),
+        ("imagej", "{channel}-cell{image}.tif", ["C1", "C2"]),
+        ("stain", "{channel}_00{image}.tif", ["DAPI", "GFP"]),
         ("suffix", "cell_rfp_{image}_{channel}.tif", ["gfp", "rfp"]),
     ],
 )
@@ -180,13 +205,44 @@ def test_one_file_per_channel_is_noticed_and_joined(pattern, name, channels, sav
         pack("set", pattern=pattern)
 
 
-def test_a_folder_per_channel_is_pointed_out(save, noise, pack, capsys):
-    for path in ("dapi/1.tif", "dapi/2.tif", "gfp/1.tif", "gfp/2.tif"):
-        save(f"set/{path}", noise(6, 7))
-    pack("set")
-    assert "--pattern folder" in capsys.readouterr().err
-    source = pack("set", pattern="folder")
-    assert (source.channel_names, column(source, "label")) == (["dapi", "gfp"], [None, None])
+@pytest.mark.parametrize(
+    ("layout", "channels"),
+    [
+        ("{channel}/{label}{number}.tif", ["one", "two"]),
+        ("{channel}/{label}/{number}.tif", ["dapi", "gfp"]),
+        ("{label}/{channel}/{number}.tif", ["dapi", "gfp"]),
+        ("{channel}/{label}/{label}{number}.tif", ["CD3", "CD8"]),
+        ("train/{channel}/{label}/{number}_{channel}_x.tif", ["dna", "tubulin"]),
+    ],
+)
+def test_a_folder_per_channel_is_refused_with_the_pattern_that_joins_it(layout, channels, save, noise, pack, images):
+    cells = [{"label": label, "number": number} for label in ("k0", "k1") for number in range(2)]
+    expected = [
+        [save("set/" + layout.format(channel=name, **cell), noise(6, 7)) for name in channels] for cell in cells
+    ]
+    with pytest.raises(UserError, match="one file per channel") as error:
+        pack("set")
+    source = pack("set", pattern=shlex.split(re.search("--pattern (.*) to join", str(error.value))[1])[0])
+    assert source.channel_names == channels
+    assert column(source, "label") == (["k0", "k0", "k1", "k1"] if "{label}/" in layout else [None] * 4)
+    assert_array_equal(list(images(source).values()), expected)
+
+
+@pytest.mark.parametrize(
+    ("layout", "shape", "counts"),
+    [
+        ("{label}/{number}.tif", (3, 6, 7), (4, 4)),
+        ("{label}/{number}.tif", (6, 7), (4, 6)),
+        ("{label}/{label}_{number}.tif", (6, 7), (4, 4)),
+        ("{split}/{label}/{label}{number}.tif", (6, 7), (4, 4)),
+    ],
+)
+def test_classes_and_splits_that_number_their_files_are_not_channels(layout, shape, counts, save, noise, pack):
+    for label, count in zip(("cat", "dog"), counts, strict=True):
+        for number in range(count):
+            for split in ("train", "test"):
+                save("set/" + layout.format(label=label, number=number, split=split), noise(*shape))
+    assert set(column(pack("set"), "label")) == {"cat", "dog"}
 
 
 def test_sentinel_bands_are_brought_to_the_finest_grid(noise, pack, images):
@@ -225,6 +281,24 @@ def test_crops_are_centred_on_cells(table, save, noise, pack, images, capsys):
     assert "1 crops that reach past" in capsys.readouterr().err
     with pytest.raises(UserError, match="outside its 40 x 30"):
         pack(table("path,x,y\nfield.tif,10,35"), crop=8)
+
+
+def test_a_centre_comes_from_one_pair_of_columns(table, save, noise, pack, only_image):
+    image = save("field.tif", noise(2, 30, 40))
+    cell = only_image(table("path,y,Location_Center_X,Location_Center_Y\nfield.tif,22,30,10"), crop=8)
+    assert_array_equal(cell, image[:, 6:14, 26:34])
+    with pytest.raises(UserError, match="columns `x` and `y`"):
+        pack(table("path,y,Location_Center_X\nfield.tif,22,30"), crop=8)
+
+
+def test_cells_whose_centres_round_to_one_pixel_are_all_packed(table, save, noise, pack):
+    save("field.tif", noise(2, 30, 40))
+    cells = "path,x,y,label\nfield.tif,10.2,10,a\nfield.tif,9.8,10,b\nfield.tif,10,10.1,c"
+    source = pack(table(cells), crop=8)
+    assert column(source, "id") == ["field.tif#y10x10", "field.tif#y10x10-2", "field.tif#y10x10-3"]
+    assert (column(source, "label"), column(source, "group")) == (["a", "b", "c"], ["field.tif"] * 3)
+    with pytest.raises(UserError, match="listed twice"):
+        pack(table(cells + "\nfield.tif,9.8,10,b"), crop=8)
 
 
 def test_drawn_splits_keep_images_and_groups_whole(save, noise, pack):

@@ -15,6 +15,8 @@ from PIL import Image
 from support import REAL_DATA, needs_real_data
 
 from icvit.data.packing import pack as packing
+from icvit.data.packing.listings import list_source
+from icvit.data.packing.options import Options
 from icvit.errors import UserError
 from icvit.jobs.inspect_shards import inspect_shards, print_shards
 from icvit.jobs.shards import shards
@@ -225,7 +227,7 @@ def test_inspect_counts_and_warns(save, noise, pack, capsys):
         image[1], image[2, :3] = 5, 4095
         save(f"set/{path}", image)
     shutil.copy("set/train/[b]/1.tif", "set/test/rare/copy.tif")
-    pack("set", "out")
+    packing.pack(list_source(Path("set")), Path("out"), "set", Options(), published=True, workers=0)
     report = json.loads(json.dumps(inspect_shards("out", checksums=True), allow_nan=False))
     (source,) = report["sources"]
     assert (source["samples"], source["classes"]) == (4, {"[b]": {"train": 2}, "rare": {"test": 2}})

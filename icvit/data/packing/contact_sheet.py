@@ -1,27 +1,42 @@
 """A picture of packed samples, and of what pretraining makes of one."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
 import torch
 from matplotlib.figure import Figure
+from PIL import Image
 
 from icvit.data.multicrop import CropConfig
 from icvit.data.scaling import standardize
 from icvit.data.shards import Source
 from icvit.data.views import AugmentConfig, draw_views, render
+from icvit.errors import require
 from icvit.files import atomic
 
 SAMPLES, CHANNELS, VIEWS, SOURCES = 4, 16, 4, 12  # at most, to keep the sheet legible
 VIEW_SIZE = 128
+MARK = "icvit sheet of"  # a key in the PNG's text
 CROPS = {"global": CropConfig.global_area, "local": CropConfig.local_area}
 SHOWN_RANGE = (-2.0, 4.0)  # in standard deviations, the same for every cell so that they can be compared
 
 Row = tuple[str, list[tuple[str, np.ndarray]]]  # a caption, then titled (H, W) pictures
 
 
-def draw_contact_sheet(sources: Sequence[Source], path: Path) -> None:
+def check_replaceable(path: Path, subject: str) -> None:
+    """A sheet only takes the place of an earlier one of the same `subject`."""
+    if path.exists():
+        mark = None
+        with suppress(OSError), Image.open(path) as picture:
+            mark = picture.info.get(MARK)
+        require(
+            mark == subject, f"{path} exists and is not a sheet of these images. Choose another --sheet, or delete it."
+        )
+
+
+def draw_contact_sheet(sources: Sequence[Source], path: Path, subject: str) -> None:
     rows = [row for source in sources[:SOURCES] for row in _rows(source, np.random.default_rng(0))]
     columns = max(len(cells) for _, cells in rows)
     figure = Figure(figsize=(1.3 * columns, 1.7 * len(rows)))
@@ -33,7 +48,7 @@ def draw_contact_sheet(sources: Sequence[Source], path: Path) -> None:
             axes.set_title(title[:20], fontsize=7, pad=2, parse_math=False)
             axes.set_axis_off()
     with atomic(path) as partial:
-        figure.savefig(partial, format="png", dpi=110)
+        figure.savefig(partial, format="png", dpi=110, metadata={MARK: subject})
 
 
 def _rows(source: Source, rng: np.random.Generator) -> list[Row]:

@@ -3,6 +3,7 @@
 import itertools
 import os
 import re
+import shlex
 import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator
@@ -14,7 +15,7 @@ from icvit.data.packing import ome_zarr
 from icvit.data.packing.entries import Entry
 from icvit.data.packing.options import Options
 from icvit.data.packing.origins import IMAGE_SUFFIXES, File, blaming
-from icvit.data.packing.patterns import captured_columns, compile_pattern, group_files, likely_pattern
+from icvit.data.packing.patterns import captured_columns, compile_pattern, group_files, likely_readings
 from icvit.data.packing.reader import open_images
 from icvit.data.packing.splits import split_named
 from icvit.errors import UserError, require
@@ -90,21 +91,26 @@ def _entries_of(folder: Path, path: str) -> Iterator[Entry]:
 
 
 def _check_not_one_file_per_channel(folder: Path, paths: list[str]) -> None:
-    if not (likely := likely_pattern(paths)):
-        return
-    pattern, files = likely
+    for pattern, files, stated in likely_readings(paths):
+        across_splits = len({_place(file.rpartition("/")[0])[0] for file in files}) > 1
+        if not across_splits and (stated or _could_be_channels(folder, files[:3], pattern)):
+            raise UserError(
+                f"{folder} looks like one file per channel ({', '.join(files[:3])}). Pass `icvit shards` --pattern "
+                f"{shlex.quote(pattern)} to join such files, or --pattern none if each is an image."
+            )
+
+
+def _could_be_channels(folder: Path, files: list[str], pattern: str) -> bool:
+    """Colour files seldom are, and nor are files of different sizes in different folders."""
+    headers = []
     try:
-        with open_images([File(f"{folder}/{files[0]}")], Options(reduce={"Z": "max", "T": "max"})) as images:
-            one_channel = len(images) == 1 and len(images[0].header.channels) == 1
+        for file in files:
+            with open_images([File(f"{folder}/{file}")], Options(reduce={"Z": "max", "T": "max"})) as images:
+                headers += [image.header for image in images]
     except UserError:  # it is reported later, with the other unreadable files
-        one_channel = True
-    looks = f"{folder} looks like one file per channel ({', '.join(files[:3])})."
-    remedy = f"Pass `icvit shards` --pattern {pattern} to join such files, or --pattern none if each is an image."
-    # Classes often number their files alike, and colour files are seldom channels.
-    if one_channel and pattern != "folder":
-        raise UserError(f"{looks} {remedy}")
-    if one_channel or pattern not in ("folder", "suffix"):
-        say(f"{looks} Each file is packed as an image of its own. {remedy}")
+        return pattern in ("suffix", "stain")
+    grey = len(headers) == len(files) and all(len(header.channels) == 1 for header in headers)
+    return grey and (pattern == "suffix" or len({(header.height, header.width) for header in headers}) == 1)
 
 
 def _grouped(folder: Path, paths: list[str], pattern: str) -> list[tuple[str, Entry]]:

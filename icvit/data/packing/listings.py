@@ -4,6 +4,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from icvit.console import say
+from icvit.data.groups import find_column
 from icvit.data.packing.benchmarks import recognise
 from icvit.data.packing.entries import Entry
 from icvit.data.packing.folders import list_folder, list_image
@@ -40,15 +41,14 @@ def grouped(entries: list[Entry], columns: str | None) -> list[Entry]:
 
 
 def _group_of(entry: Entry, columns: str) -> str:
-    cells = {name.lower(): cell for name, cell in entry.columns.items()}
+    cells = {"path": entry.image} | entry.columns
     cells |= {name: cell for name, cell in (("label", entry.label), ("group", entry.group)) if cell}
     values = []
-    for name in (name.strip() for name in columns.split(",")):
-        if name.lower() not in cells:
-            advice = suggest(name.lower(), cells) if cells else "List the images in a manifest that has one."
-            raise UserError(f"--group: {entry.id} has no column '{name}'. {advice}")
-        require(cells[name.lower()], f"--group: '{name}' is empty for {entry.id}. Fill it in.")
-        values.append(cells[name.lower()])
+    for typed in map(str.strip, columns.split(",")):
+        if (name := find_column(typed, cells)) is None:
+            raise UserError(f"--group: {entry.id} has no column '{typed}'. {suggest(typed, cells)}")
+        require(cells[name], f"--group: '{typed}' is empty for {entry.id}. Fill it in.")
+        values.append(cells[name])
     return "/".join(values)
 
 

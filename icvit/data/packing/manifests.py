@@ -5,9 +5,11 @@ import os
 import re
 import unicodedata
 import urllib.parse
+from collections import defaultdict
+from collections.abc import Container
+from dataclasses import replace
 from pathlib import Path
 
-from icvit.console import say
 from icvit.data.packing.entries import Entry
 from icvit.data.packing.options import SPLITS
 from icvit.data.packing.origins import File
@@ -40,9 +42,14 @@ def list_table(table: Path, centres: bool = False, remap: str | None = None) -> 
             raise UserError(f"{table}, line {line}: {error}") from None
     require(entries, f"{table} lists no images. Add a row for each below the header.")
     _check_split_column(table, entries)
-    if 0 < (alone := sum(entry.group is None for entry in entries)) < len(entries):  # as merged cells are saved
-        say(f"{table}: `group` is empty in {alone:,} rows, so each of their images is a group of its own.")
-    return entries
+    if 0 < len(alone := [entry.id for entry in entries if entry.group is None]) < len(entries):
+        raise UserError(  # merged cells are saved so
+            f"{table}: `group` is empty in {len(alone):,} rows, such as that of {alone[0]}. They could belong to the "
+            "group above or to none. Fill it in."
+        )
+    if not centres:
+        _check_not_cells(table, entries)
+    return _told_apart(entries) if centres else entries
 
 
 def _entry(row: dict[str, str], folder: str, centres: bool, remap: str | None) -> Entry:
@@ -58,7 +65,7 @@ def _entry(row: dict[str, str], folder: str, centres: bool, remap: str | None) -
         all(channels) and len(set(channels)) == len(channels), "a channel name is empty or repeated. Name each once."
     )
     paths = tuple(path.replace("\\", "/") for path in paths)
-    centre = (_coordinate(cells, "y"), _coordinate(cells, "x")) if centres else None
+    centre = _centre(cells) if centres else None
     return Entry(
         id=";".join(paths) + (f"#y{centre[0]}x{centre[1]}" if centre else ""),
         origins=tuple(_locate(path, folder, remap) for path in paths),
@@ -117,10 +124,19 @@ def _split(cell: str) -> str:
     return split
 
 
-def _coordinate(cells: dict[str, str], axis: str) -> int:
-    text = next((cells[name] for form in CENTRE_COLUMNS if (name := form.format(axis)) in cells), None)
-    if text is None:
+def _centre_columns(names: Container[str]) -> tuple[str, str] | None:
+    """The first whole pair of y and x, among names in lower case."""
+    pairs = ((form.format("y"), form.format("x")) for form in CENTRE_COLUMNS)
+    return next((pair for pair in pairs if pair[0] in names and pair[1] in names), None)
+
+
+def _centre(cells: dict[str, str]) -> tuple[int, int]:
+    if (pair := _centre_columns(cells)) is None:
         raise UserError("--crop needs each cell's centre. Add the columns `x` and `y`, in pixels.")
+    return _coordinate(cells[pair[0]], "y"), _coordinate(cells[pair[1]], "x")
+
+
+def _coordinate(text: str, axis: str) -> int:
     require(
         not re.fullmatch(r"[1-9]\d{0,2},\d{3}", text),
         f"{axis} is '{text}', where the comma could mark decimals or thousands. Write it with a point or without.",
@@ -129,6 +145,30 @@ def _coordinate(cells: dict[str, str], axis: str) -> int:
         return math.floor(float(text.replace(",", ".")) + 0.5)
     except (ValueError, OverflowError):
         raise UserError(f"{axis} is '{text}'. Give a number of pixels.") from None
+
+
+def _told_apart(entries: list[Entry]) -> list[Entry]:
+    """Cells whose centres round to one pixel are numbered. A row that repeats another keeps its id, and is refused."""
+    first: dict[str, Entry] = {}
+    others: dict[str, list[dict[str, str]]] = defaultdict(list)
+    for place, entry in enumerate(entries):
+        if first.setdefault(entry.id, entry).columns != entry.columns:
+            seen = others[entry.id]
+            seen += [] if entry.columns in seen else [entry.columns]
+            entries[place] = replace(entry, id=f"{entry.id}-{seen.index(entry.columns) + 2}")
+    return entries
+
+
+def _check_not_cells(table: Path, entries: list[Entry]) -> None:
+    first: dict[str, Entry] = {}
+    for entry in entries:
+        if first.setdefault(entry.id, entry).columns != entry.columns:
+            centred = _centre_columns({name.lower() for name in entry.columns})
+            raise UserError(
+                f"{table} has several rows for {entry.id}. If a row is a cell, cut the cells out first: icvit shards "
+                f"{table} --out DIR --crop 64{'' if centred else ', with their centres in the columns `x` and `y`'}. "
+                "If not, it is listed twice: keep one row."
+            )
 
 
 def _check_split_column(table: Path, entries: list[Entry]) -> None:

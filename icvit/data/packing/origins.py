@@ -1,5 +1,6 @@
 """Where pixels come from."""
 
+import hashlib
 import os
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
@@ -65,6 +66,16 @@ class File:
         else:
             kind = "not a TIFF, PNG, JPEG, JPEG 2000 or npy file. Convert it to OME-TIFF"
             raise UserError(f"it is {kind if magic else 'empty. Copy it again'}.")
+
+
+def identities(origin: Origin, by_content: bool) -> tuple[int, ...]:
+    """A key that is equal for every path to one file and, `by_content`, another that is equal for its copies too."""
+    place = os.path.realpath(origin.path) if isinstance(origin, File) else str(origin)
+    hashes = [hashlib.sha256(ascii((place, origin.stamp())).encode())]
+    if by_content and Path(place).is_file():
+        with Path(place).open("rb") as file:
+            hashes.append(hashlib.file_digest(file, "sha256"))
+    return tuple(int.from_bytes(found.digest()[:8]) for found in hashes)
 
 
 class UnreadableError(UserError):

@@ -2,31 +2,35 @@
 
 import csv
 import io
+import itertools
 import json
-import re
 import shutil
-from collections import Counter
-from collections.abc import Iterable, Sequence
-from dataclasses import asdict
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import asdict, dataclass
 from pathlib import Path
 
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
 from icvit.console import progress, say
+from icvit.data.digests import image_digests
 from icvit.data.packing.entries import Entry, digest
-from icvit.data.packing.options import Options
+from icvit.data.packing.options import SPLITS, Options
+from icvit.data.packing.ownership import SKIPPED, STAGING, announce, own_files
 from icvit.data.packing.parallel import in_parallel
 from icvit.data.packing.plan import Plan, plan_samples, plan_shards
 from icvit.data.packing.record import Record, record_path
-from icvit.data.packing.splits import assign_splits
-from icvit.data.packing.survey import common_layout, survey
+from icvit.data.packing.spellings import check_one_spelling
+from icvit.data.packing.splits import Splits
+from icvit.data.packing.survey import Survey, common_layout, survey
 from icvit.data.packing.writer import Receipt, Task, earlier_receipt, shard_files, write_shard
-from icvit.data.shards import MANIFEST, SHARD_NAME, Source
+from icvit.data.shards import IDENTITY_SCHEMA, MANIFEST, Source, stored_digests
 from icvit.errors import UserError, require
 from icvit.files import write_text
 
-STAGING = ".packing"
-SKIPPED = "skipped.csv"
-OWN_FILE = re.compile(rf"{SHARD_NAME}\.tar|index/({SHARD_NAME}\.parquet|_record-\w{{16}}\.json)")
 PROBLEMS_SHOWN = 20
+WRITTEN = pa.schema({"row": pa.int64(), "id": pa.string(), "split": pa.string(), "pixels": pa.uint64()})
 
 
 def pack(
@@ -38,24 +42,29 @@ def pack(
     append: bool = False,
     overwrite: bool = False,
     skip_bad: bool = False,
+    by_wells: bool = True,
+    published: bool = False,
     workers: int | None = None,
 ) -> Source:
-    """Pack `entries` into `out`, or finish doing so. The caller keeps other processes out of `out`."""
-    stamps = _stamps(entries)
-    record = Record(options) if overwrite else _existing_record(out, options)
+    """Pack `entries` into `out`, or finish doing so. The caller keeps other processes out of `out`.
+
+    `by_wells` keeps the wells that the entries name in one split. A `published` split is packed as it is.
+    """
+    stamps, own = _stamps(entries), own_files(out)
+    _require_free(out / MANIFEST, own)
+    record = Record(options) if overwrite else _existing_record(out, options, own)
     new = _not_yet_packed(entries, stamps, record, out, append)
     if not new:
         if Source(str(out)).name != name:
             _write_manifest(out, name, record)
         say(f"{out} is up to date.")
         return Source(str(out))
-    new = assign_splits(new, options, _packed_groups(out) if record.shards else {})
-    plan = _plan(new, record, workers)
-    staging = out.absolute() / STAGING  # workers are reused, and keep the working folder that they started in
-    receipts = _write_shards(_tasks(plan, record, staging, stamps), workers)
-    for receipt in receipts:
-        plan.problems |= receipt.problems
-        plan.left_out["empty tiles"] += receipt.empty_tiles
+    packed = Source(str(out)).identified_table(thorough=True) if record.shards else None
+    check_one_spelling((entry.label for entry in new), packed["label"].unique().to_pylist() if packed else ())
+    found = survey(new, options, workers)
+    record.layout = record.layout or common_layout(new, found, options)
+    stage = _Stage(out, own, record, found, stamps, workers)
+    plan, receipts = stage.write_apart(Splits(new, found.files, packed, options, by_wells), skip_bad, published)
     if plan.problems and not (skip_bad and (record.shards or any(receipt.shard for receipt in receipts))):
         raise UserError(
             _report(plan.problems, out / STAGING / "problems.csv", any(receipt.shard for receipt in receipts))
@@ -65,10 +74,86 @@ def pack(
     record.stamps |= stamps
     record.skipped = {id: reason for id, reason in record.skipped.items() if id not in stamps} | plan.problems
     record.receipts += receipts
-    record.rows += len(plan.samples)
+    record.rows = plan.samples[-1].row + 1 if plan.samples else record.rows
     require(record.shards, f"No sample is left to pack into {out}. Check --tile, --crop and --nodata.")
-    _publish(out, name, record, receipts)
+    _publish(out, name, record, receipts, own)
     return Source(str(out))
+
+
+@dataclass
+class _Stage:
+    """Writes new shards into the staging folder."""
+
+    out: Path
+    own: set[Path]
+    record: Record
+    found: Survey
+    stamps: dict[str, str]
+    workers: int | None
+
+    @property
+    def folder(self) -> Path:
+        return self.out.absolute() / STAGING  # workers are reused, and keep the working folder that they started in
+
+    def write_apart(self, splits: Splits, skip_bad: bool, published: bool) -> tuple[Plan, list[Receipt]]:
+        """With no image in two splits. Copies show only once pixels are read, which may take a second round."""
+        entries = splits.assign()
+        plan, receipts = self._write(entries, {})
+        if published:
+            return plan, receipts
+        written, drawn = self._written(entries, plan, receipts), splits.options.split
+        unwanted = splits.repeats(written) | ({} if drawn else splits.copies(written))
+        plan.problems |= unwanted
+        if plan.problems and not skip_bad:
+            return plan, receipts
+        dealt = splits.assign(written) if drawn else entries
+        if dealt != entries:
+            say("Some images are equal. Packing again, to keep those in one split.")
+        return self._write(dealt, unwanted) if unwanted or dealt != entries else (plan, receipts)
+
+    def _write(self, entries: Sequence[Entry], without: dict[str, str]) -> tuple[Plan, list[Receipt]]:
+        plan = plan_samples(entries, self.found, self.record.layout, self.record.options, self.record.rows)
+        if plan.problems and plan.samples:
+            first = next(iter(plan.problems.values()))
+            say(f"{len(plan.problems):,} images cannot be packed; reading on to report all at once. The first: {first}")
+        if without:
+            plan.samples = [sample for sample in plan.samples if sample.id not in without]
+            plan.problems |= without
+        receipts = _write_shards(self._tasks(plan), self.workers)
+        for receipt in receipts:
+            plan.problems |= receipt.problems
+            plan.left_out["empty tiles"] += receipt.empty_tiles
+        return plan, receipts
+
+    def _tasks(self, plan: Plan) -> list[Task]:
+        layout, options = self.record.layout, self.record.options
+        if layout is None:
+            return []
+        names, tasks = {split: self._free_names(split) for split in SPLITS}, []
+        for split, samples in plan_shards(plan.samples, layout, options.seed):
+            content = [(sample.row, self.stamps[sample.entry.id], sample.suffix) for sample in samples]
+            key = digest(layout, options, content, IDENTITY_SCHEMA.names)
+            tasks.append(Task(self.folder, next(names[split]), split, samples, layout, options, key))
+        return tasks
+
+    def _free_names(self, split: str) -> Iterator[str]:
+        """After those of the set's shards, and passing over those that someone else's files have."""
+        used = [int(shard.name[-6:]) for shard in self.record.shards if shard.split == split]
+        for number in itertools.count(max(used, default=-1) + 1):
+            name = f"{split}-{number:06d}"
+            if all(path in self.own or not path.exists() for path in shard_files(self.out, name)):
+                yield name
+
+    def _written(self, entries: Sequence[Entry], plan: Plan, receipts: Sequence[Receipt]) -> pa.Table:
+        """The samples in the order of the listing, each with its `pixels` and the number of its `entry`."""
+        parts = [WRITTEN.empty_table()]
+        for shard in (receipt.shard for receipt in receipts if receipt.shard):
+            index = pq.ParquetFile(shard_files(self.folder, shard.name)[1]).read(["row", "id", "split", "digests"])
+            parts.append(index.append_column("pixels", [image_digests(stored_digests(index))]).select(WRITTEN.names))
+        written = pa.concat_tables(parts).sort_by("row")
+        numbers = {entry.id: number for number, entry in enumerate(entries)}
+        owners = np.array([numbers[sample.entry.id] for sample in plan.samples], np.int64)
+        return written.append_column("entry", [owners[written["row"].to_numpy() - self.record.rows]])
 
 
 def _stamps(entries: Sequence[Entry]) -> dict[str, str]:
@@ -79,10 +164,14 @@ def _stamps(entries: Sequence[Entry]) -> dict[str, str]:
     return stamps
 
 
-def _existing_record(out: Path, options: Options) -> Record:
+def _require_free(path: Path, own: set[Path]) -> None:
+    require(path in own or not path.exists(), f"{path} was not written by icvit. Move it, or choose another --out.")
+
+
+def _existing_record(out: Path, options: Options, own: set[Path]) -> Record:
     if not (out / MANIFEST).exists():
         require(
-            (out / STAGING).exists() or not (_own_files(out) or (out / SKIPPED).exists()),
+            (out / STAGING).exists() or not own,
             f"{out} holds shards but no {MANIFEST}. Pass --overwrite to replace them, or choose another --out.",
         )
         return Record(options)
@@ -116,34 +205,6 @@ def _not_yet_packed(
         f"{out} holds a set that lacks {added:,} of these images. Pass --append to add them, or --overwrite.",
     )
     return [entry for entry in entries if entry.id not in packed]
-
-
-def _packed_groups(out: Path) -> dict[str, str]:
-    table = Source(str(out)).table()
-    return dict(zip(table["group"].to_pylist(), table["split"].to_pylist(), strict=True))
-
-
-def _plan(entries: Sequence[Entry], record: Record, workers: int | None) -> Plan:
-    found = survey(entries, record.options, workers)
-    record.layout = record.layout or common_layout(entries, found, record.options)
-    plan = plan_samples(entries, found, record.layout, record.options, record.rows)
-    if plan.problems and plan.samples:
-        first = next(iter(plan.problems.values()))
-        say(f"{len(plan.problems):,} images cannot be packed; reading on to report all at once. The first: {first}")
-    return plan
-
-
-def _tasks(plan: Plan, record: Record, staging: Path, stamps: dict[str, str]) -> list[Task]:
-    if record.layout is None:
-        return []
-    numbers = Counter({shard.split: int(shard.name[-6:]) + 1 for shard in record.shards})
-    tasks = []
-    for split, samples in plan_shards(plan.samples, record.layout, record.options.seed):
-        content = [(sample.row, stamps[sample.entry.id], sample.suffix) for sample in samples]
-        key = digest(record.layout, record.options, content)
-        tasks.append(Task(staging, f"{split}-{numbers[split]:06d}", split, samples, record.layout, record.options, key))
-        numbers[split] += 1
-    return tasks
 
 
 def _write_shards(tasks: list[Task], workers: int | None) -> list[Receipt]:
@@ -182,7 +243,13 @@ def _write_problems(path: Path, problems: dict[str, str]) -> None:
     write_text(path, table.getvalue())
 
 
-def _publish(out: Path, name: str, record: Record, new: list[Receipt]) -> None:
+def _publish(out: Path, name: str, record: Record, new: list[Receipt], own: set[Path]) -> None:
+    current = {record_path(out, record.shards)}
+    current |= {path for shard in record.shards for path in shard_files(out, shard.name)}
+    if record.skipped:
+        _require_free(out / SKIPPED, own)
+        current.add(out / SKIPPED)
+    announce(out, own | current)
     if len(new) == len(record.receipts):  # an older set must not pass for whole while its shards are replaced
         (out / MANIFEST).unlink(missing_ok=True)
     (out / "index").mkdir(exist_ok=True)
@@ -190,24 +257,14 @@ def _publish(out: Path, name: str, record: Record, new: list[Receipt]) -> None:
         for staged, final in zip(shard_files(out / STAGING, shard.name), shard_files(out, shard.name), strict=True):
             staged.replace(final)
     record.save(out)
-    (out / SKIPPED).unlink(missing_ok=True)
     if record.skipped:
         _write_problems(out / SKIPPED, record.skipped)
         say(f"Skipped {len(record.skipped):,} that cannot be packed. {out / SKIPPED} lists them.")
     _write_manifest(out, name, record)
-    current = {
-        record_path(out, record.shards),
-        *(path for shard in record.shards for path in shard_files(out, shard.name)),
-    }
-    for stale in set(_own_files(out)) - current:
+    for stale in own - current - {out / MANIFEST}:
         stale.unlink()
     shutil.rmtree(out / STAGING, ignore_errors=True)
 
 
 def _write_manifest(out: Path, name: str, record: Record) -> None:
     write_text(out / MANIFEST, json.dumps(asdict(record.manifest(name)), indent=1))
-
-
-def _own_files(out: Path) -> list[Path]:
-    paths = [*out.glob("*.tar"), *out.glob("index/*")]
-    return [path for path in paths if OWN_FILE.fullmatch(path.relative_to(out).as_posix())]

@@ -30,6 +30,7 @@ class Sample(NamedTuple):
     window: Window
     channels: tuple[int, ...]
     block: tuple[int, int]  # which part of the image it is read with
+    files: tuple[int, ...]  # the identities of its origins
 
     @property
     def id(self) -> str:
@@ -59,7 +60,8 @@ def plan_samples(
             plan.left_out["files that belong to an OME-TIFF which begins in another file"] += 1
         elif layout:
             try:
-                samples = list(_cut(entry, headers, layout, options, first_row + len(plan.samples)))
+                files = found.files[entry.origins]
+                samples = list(_cut(entry, files, headers, layout, options, first_row + len(plan.samples)))
             except UserError as error:
                 plan.problems[entry.id] = f"{entry.origins[0]}: {error}"
                 continue
@@ -69,7 +71,9 @@ def plan_samples(
     return plan
 
 
-def _cut(entry: Entry, headers: Sequence[Header], layout: Layout, options: Options, first_row: int) -> Iterator[Sample]:
+def _cut(
+    entry: Entry, files: tuple[int, ...], headers: Sequence[Header], layout: Layout, options: Options, first_row: int
+) -> Iterator[Sample]:
     rows = itertools.count(first_row)
     for series, header in enumerate(headers):
         channels = layout.channel_order(entry, header)
@@ -80,9 +84,8 @@ def _cut(entry: Entry, headers: Sequence[Header], layout: Layout, options: Optio
                 marks = [header.part, *(f"{axis.lower()}{index}" for axis, index in plane)]
                 marks.append(f"y{window.y}x{window.x}" if options.tile else "")
                 suffix = "".join(f"#{mark}" for mark in marks if mark)
-                yield Sample(
-                    next(rows), entry, suffix, series, plane, window, channels, _block(window, header, pixel_bytes)
-                )
+                block = _block(window, header, pixel_bytes)
+                yield Sample(next(rows), entry, suffix, series, plane, window, channels, block, files)
 
 
 def _check_size(header: Header, pixel_bytes: int, options: Options, earlier_samples: int) -> None:

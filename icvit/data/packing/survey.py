@@ -8,7 +8,7 @@ from functools import partial
 from icvit.console import progress
 from icvit.data.packing.entries import Entry
 from icvit.data.packing.options import Options
-from icvit.data.packing.origins import Origin
+from icvit.data.packing.origins import Origin, identities
 from icvit.data.packing.parallel import in_parallel
 from icvit.data.packing.reader import Header, open_images
 from icvit.errors import UserError, require
@@ -49,29 +49,33 @@ class Layout:
 class Survey:
     headers: dict[Origins, tuple[Header, ...]]
     failures: dict[Origins, str]
+    files: dict[Origins, tuple[int, ...]]  # the identities of those that could be read
 
 
 def survey(entries: Sequence[Entry], options: Options, workers: int | None) -> Survey:
     images = list(dict.fromkeys(entry.origins for entry in entries if not entry.fault))
     tasks = [images[start : start + IMAGES_PER_TASK] for start in range(0, len(images), IMAGES_PER_TASK)]
-    found = Survey({}, {})
+    found = Survey({}, {}, {})
     with progress("Reading headers", len(images)) as advance:
         for part in in_parallel(partial(_read_headers, options=options), tasks, workers):
             found.headers.update(part.headers)
             found.failures.update(part.failures)
+            found.files.update(part.files)
             advance(len(part.headers) + len(part.failures))
     return found
 
 
 def _read_headers(images: Sequence[Origins], options: Options) -> Survey:
-    found = Survey({}, {})
+    found = Survey({}, {}, {})
     shared: dict[tuple[Header, ...], tuple[Header, ...]] = {}  # most headers are equal, and then take no memory
     for origins in images:
         try:
             with open_images(origins, options) as opened:
                 headers = tuple(image.header for image in opened)
             found.headers[origins] = shared.setdefault(headers, headers)
-        except UserError as error:
+            # Whole images and tiles are known by their pixels, but crops of two copies may lie anywhere.
+            found.files[origins] = tuple(key for origin in origins for key in identities(origin, bool(options.crop)))
+        except (UserError, OSError) as error:
             found.failures[origins] = str(error)
     return found
 

@@ -15,13 +15,14 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from icvit.data.digests import plane_digest
 from icvit.data.packing.entries import digest
 from icvit.data.packing.options import Options
 from icvit.data.packing.plan import Sample
 from icvit.data.packing.reader import Window, open_images
 from icvit.data.packing.statistics import Moments, valid_values
 from icvit.data.packing.survey import Layout
-from icvit.data.shards import INDEX_SCHEMA, USER_COLUMN_PREFIX, Shard, checksum, encode_plane
+from icvit.data.shards import IDENTITY_SCHEMA, INDEX_SCHEMA, USER_COLUMN_PREFIX, Shard, checksum, encode_plane
 from icvit.errors import UserError
 from icvit.files import atomic, write_text
 
@@ -60,6 +61,7 @@ class _Encoded(NamedTuple):
     sample: Sample
     nodata: float | None
     members: list[bytes]
+    digests: list[int]
 
 
 def shard_files(folder: Path, name: str) -> tuple[Path, Path]:
@@ -86,8 +88,10 @@ def write_shard(task: Task) -> Receipt:
     _drop_from_page_cache(tar)
     if rows:
         _write_index(index, rows)
-        content = [[value for column, value in row.items() if column not in ("offsets", "sizes")] for row in rows]
-        receipt.shard = Shard(task.name, task.split, len(rows), tar.stat().st_size, digest(list(rows[0]), content))
+        unsaid = ("offsets", "sizes", *IDENTITY_SCHEMA.names)
+        content = [[value for column, value in row.items() if column not in unsaid] for row in rows]
+        columns = [column for column in rows[0] if column not in IDENTITY_SCHEMA.names]
+        receipt.shard = Shard(task.name, task.split, len(rows), tar.stat().st_size, digest(columns, content))
         receipt.heights, receipt.widths = (_span(row[side] for row in rows) for side in ("height", "width"))
     write_text(saved, json.dumps(asdict(receipt)))
     return receipt
@@ -135,7 +139,7 @@ def _encode_block(block: Sequence[Sample], task: Task, receipt: Receipt) -> Iter
             continue
         for moments, valid in zip(receipt.moments, values, strict=True):
             moments.add(valid)
-        yield _Encoded(sample, nodata, [encode_plane(plane) for plane in planes])
+        yield _Encoded(sample, nodata, [encode_plane(plane) for plane in planes], [*map(plane_digest, planes)])
 
 
 def _bounds(windows: Sequence[Window]) -> Window:
@@ -147,7 +151,7 @@ def _write_tar(file: BinaryIO, encoded: Iterable[_Encoded], channels: list[str])
     """Return the rows of the index."""
     rows = []
     with _tar_writer()(file) as tar:
-        for sample, nodata, members in encoded:
+        for sample, nodata, members, digests in encoded:
             entry, sizes = sample.entry, [len(member) for member in members]
             about = {
                 "id": sample.id,
@@ -170,6 +174,7 @@ def _write_tar(file: BinaryIO, encoded: Iterable[_Encoded], channels: list[str])
                 about
                 | {"row": sample.row, "height": sample.window.height, "width": sample.window.width}
                 | {"offsets": offsets, "sizes": sizes, "checksums": [checksum(member) for member in members]}
+                | {"digests": digests, "files": sample.files}
                 | {USER_COLUMN_PREFIX + name: text for name, text in entry.columns.items()}
             )
     return rows
@@ -177,7 +182,7 @@ def _write_tar(file: BinaryIO, encoded: Iterable[_Encoded], channels: list[str])
 
 def _write_index(path: Path, rows: list[dict[str, Any]]) -> None:
     user_columns = dict.fromkeys(name for row in rows for name in row if name.startswith(USER_COLUMN_PREFIX))
-    schema = pa.schema([*INDEX_SCHEMA, *(pa.field(name, pa.string()) for name in user_columns)])
+    schema = pa.schema([*INDEX_SCHEMA, *IDENTITY_SCHEMA, *(pa.field(name, pa.string()) for name in user_columns)])
     with atomic(path) as partial, partial.open("wb") as file:
         pq.write_table(pa.Table.from_pylist(rows, schema), file, compression="zstd", write_page_checksum=True)
 

@@ -1,0 +1,181 @@
+"""Which rows must stay on one side of any split: those of a group, of a well, of a file, and equal images."""
+
+import re
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple, TypeAlias
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from icvit.data.digests import varies
+from icvit.data.shards import USER_COLUMN_PREFIX, Source
+from icvit.errors import UserError, require, suggest
+
+Text: TypeAlias = pa.Array | pa.ChunkedArray
+
+# Of column names in lower case, without punctuation and without CellProfiler's prefixes.
+PLATE = r"(assay)?plate(id|name|barcode|number|num|no)?|barcode"
+WELL = r"well(id|name|position|pos|number|num|no)?"
+WELL_ROW, WELL_COLUMN = r"(well)?row", r"(well)?col(umn)?"
+CUT_MARKS = r"(#([sntz]\d+|y-?\d+x-?\d+(-\d+)?))+$"  # what an id has after its image's path
+
+
+class Tie(NamedTuple):
+    """Rows with an equal key belong together."""
+
+    rows: np.ndarray
+    keys: np.ndarray  # numbered from 0
+    reason: str  # completes "these two rows ..."
+
+
+def numbered(values: Text) -> tuple[np.ndarray, pa.Array]:
+    """Each value's place among the distinct ones, and those in order."""
+    distinct = values.unique().sort()
+    return pc.index_in(values, distinct).to_numpy().astype(np.int64), distinct
+
+
+def tie(keys: Text, reason: str) -> Tie:
+    """Of a column with a key, a list of keys or null in each row."""
+    keys = pa.chunked_array([keys]).combine_chunks() if isinstance(keys, pa.Array) else keys.combine_chunks()
+    if pa.types.is_list(keys.type):
+        rows, keys = pc.list_parent_indices(keys).to_numpy(), keys.flatten()
+    else:
+        rows, keys = np.flatnonzero(keys.is_valid().to_numpy(zero_copy_only=False)), keys.drop_null()
+    return Tie(rows, keys.dictionary_encode().indices.to_numpy(), reason)
+
+
+def same_file(rows: pa.Table) -> list[Tie]:
+    """Shards of the first release record no `files`, so there the path as listed must do."""
+    keys = [rows["files"], *([image_paths(rows)] if rows["files"].null_count else [])]
+    return [tie(column, "come from the same file") for column in keys]
+
+
+def same_pixels(rows: pa.Table, flat_too: np.ndarray | bool = False) -> Tie:
+    digests = rows["pixels"].fill_null(0).to_numpy()
+    counted = (varies(digests) | flat_too) & rows["pixels"].is_valid().to_numpy()
+    return tie(pa.array(digests, mask=~counted), "have equal pixels")
+
+
+def image_paths(rows: pa.Table) -> Text:
+    return pc.replace_substring_regex(rows["id"], CUT_MARKS, "")
+
+
+def crossings(link: Tie, sides: np.ndarray) -> np.ndarray:
+    """(m, 2): each row that is on another side than the first row with its key, and that row."""
+    _, places, keys = np.unique(link.keys, return_index=True, return_inverse=True)
+    pairs = np.stack([link.rows, link.rows[places][keys]], axis=1)
+    return pairs[sides[pairs[:, 0]] != sides[pairs[:, 1]]]
+
+
+def joined(groups: Text, wells: Text | None, ties: Sequence[Tie]) -> pa.Array:
+    """(n,): a name that each row shares with all that are tied to it, directly or through others.
+
+    It is the least name of a well or group in it, whichever is larger, so it does not change when one row leaves.
+    """
+    from scipy.sparse import coo_array, csgraph  # slow to import, and plain packing does without
+
+    count, names = len(groups), groups
+    if wells is not None:
+        in_well, in_group = (_sizes(column.fill_null("")) for column in (wells, groups))
+        names = pc.coalesce(pc.if_else(pa.array(in_well >= in_group), wells, groups), groups)
+    links = [tie(column, "") for column in (groups, wells) if column is not None] + list(ties)
+    starts = np.cumsum([count, *(len(link.keys) and link.keys.max() + 1 for link in links)])  # keys are nodes too
+    rows = np.concatenate([link.rows for link in links])
+    keys = np.concatenate([link.keys + start for link, start in zip(links, starts, strict=False)])
+    graph = coo_array((np.ones(len(rows), bool), (rows, keys)), shape=(starts[-1],) * 2)
+    units = csgraph.connected_components(graph, directed=False)[1][:count]
+    name_of, distinct = numbered(names)
+    least = np.full(count, len(distinct))
+    np.minimum.at(least, units, name_of)
+    return distinct.take(least[units])
+
+
+def _sizes(values: Text) -> np.ndarray:
+    keys = tie(values, "").keys
+    return np.bincount(keys)[keys]
+
+
+def unified(values: Text) -> Text:
+    """One spelling for the names that people and spreadsheets mean alike: A01 and a1, 7 and 7.0, 1,001 and 1001."""
+    plain = pc.replace_substring_regex(pc.utf8_lower(values), r"^(\d{1,3})[.,\pZ](\d{3})($|/)", r"\1\2\3")
+    whole = pc.replace_substring_regex(plain, r"[.,]0+($|/)", r"\1")
+    return pc.replace_substring_regex(whole, r"(^|[^\d.,])0+(\d)", r"\1\2")
+
+
+def stated_groups(rows: pa.Table) -> Text:
+    """The `group` column. Where none was given it holds a path, whose spelling is exact."""
+    return pc.if_else(pc.equal(rows["group"], image_paths(rows)), rows["group"], unified(rows["group"]))
+
+
+def well_columns(names: Iterable[str]) -> list[str]:
+    """The columns that name a row's well: its plate, if there is one, then the well or its row and column."""
+    plain = {name: re.sub(r"^(image)?(meta(data)?)?", "", re.sub(r"[\W_]", "", name.lower())) for name in names}
+    plate, well, row, column = (
+        sorted((name for name in plain if re.fullmatch(form, plain[name])), key=lambda name: len(plain[name]))[:1]
+        for form in (PLATE, WELL, WELL_ROW, WELL_COLUMN)
+    )
+    if well:
+        return plate + well
+    # A bare `row` and `column` may be those of a pixel or a tile.
+    return plate + row + column if row and column and (plate or row[0].lower() != "row") else []
+
+
+def wells_of(rows: pa.Table) -> Text | None:
+    """(n,): such as `plate7/b2`, or null. Appended rows may spell the columns otherwise."""
+    columns, found = user_columns(rows), []
+    while names := well_columns(columns):
+        cells = [rows[USER_COLUMN_PREFIX + name] for name in names]
+        well = pc.binary_join_element_wise(*cells, "/", null_handling="skip" if len(cells) == 1 else "emit_null")
+        found.append(pc.if_else(pc.equal(cells[-1], ""), None, unified(well)))
+        columns = [name for name in columns if name != names[-1]]
+        if len(names) > 1 and cells[0].null_count:
+            columns.remove(names[0])
+    return pc.coalesce(*found) if found else None
+
+
+def user_columns(rows: pa.Table) -> list[str]:
+    return [name.removeprefix(USER_COLUMN_PREFIX) for name in rows.column_names if name.startswith(USER_COLUMN_PREFIX)]
+
+
+def find_column(typed: str, names: Iterable[str]) -> str | None:
+    """In any case, and with or without `Metadata_`."""
+    known = {name.lower(): name for name in names}
+    plain = typed.lower().removeprefix("metadata_")
+    return next((known[form] for form in (typed.lower(), plain, f"metadata_{plain}") if form in known), None)
+
+
+def grouped_rows(source: Source, columns: str | None = None) -> pa.Table:
+    """The source's rows, with `pixels` and `files`, and with all that belong together in one `group`.
+
+    The user's `columns` take the place of the packed groups and wells. `stated_group` is a row's own, before any are
+    joined, and `finer_group` joins only equal images to that.
+    """
+    rows, wells = source.identified_table(), None
+    if columns:
+        groups = _groups_by(rows, columns, source.name)
+    else:
+        groups, wells = stated_groups(rows), wells_of(rows)
+    if wells is not None and len(crossings(tie(wells, ""), numbered(rows["split"])[0])):
+        wells = None  # splits that cut through wells say that those are not the unit here
+    ties = [same_pixels(rows), *same_file(rows)]
+    units = joined(groups, wells, ties)
+    rows = rows.append_column("stated_group", groups).append_column("finer_group", joined(groups, None, ties[:1]))
+    return rows.set_column(rows.column_names.index("group"), "group", units)
+
+
+def _groups_by(rows: pa.Table, columns: str, source_name: str) -> Text:
+    known = {name: name for name in ("label", "group")} | {
+        name: USER_COLUMN_PREFIX + name for name in user_columns(rows)
+    }
+    cells = []
+    for typed in map(str.strip, columns.split(",")):
+        if typed.lower() == "path":
+            cells.append(image_paths(rows))
+            continue
+        if (name := find_column(typed, known)) is None:
+            raise UserError(f"group={columns}: {source_name} has no column '{typed}'. {suggest(typed, known)}")
+        filled = all(rows[known[name]].unique().to_pylist())
+        require(filled, f"group={columns}: '{name}' is empty for some rows of {source_name}. Fill it in.")
+        cells.append(unified(rows[known[name]]))
+    return pc.binary_join_element_wise(*cells, "/")
