@@ -55,7 +55,8 @@ def test_damaged_and_newer_files_are_named(pretrained, tmp_path, monkeypatch):
         load_weights(tmp_path)
 
 
-def test_embeddings_are_each_channels_features_in_listing_order_with_training_statistics(pretrained, sources, tmp_path):
+def test_embeddings_are_each_channels_features_in_listing_order_with_training_statistics(data, sources, tmp_path):
+    pretrained = pretrain(*MICRO, "steps=0", "data.normalize=exposure", data=data, out=tmp_path / "run")
     images = np.random.default_rng(0).normal(-20, 50, (7, 2, 16, 16)).astype(np.float32)
     plate = pack_arrays(tmp_path / "plate", images, ["vh", "vv"], well=["007"] * 7)
     out = embed("precision=fp32", "batch_size=3", weights=pretrained, data=plate.address, out=tmp_path / "e.parquet")
@@ -78,7 +79,7 @@ def test_unknown_channels_are_never_scaled_without_a_choice(pretrained, tmp_path
         embed(weights=pretrained, data=plate.address, out=tmp_path / "e.parquet")
     results = {}
     for stats in ("data", plate.address, "per-image"):
-        out = embed(f"stats={stats}", weights=pretrained, data=plate.address, out=tmp_path / "e.parquet")
+        out = embed(f"stats={stats}", weights=pretrained, data=plate.address, out=tmp_path / f"{len(results)}.parquet")
         results[recorded(out)["stats"]["origin"]] = features_in(out)
     assert np.array_equal(results["data"], results[plate.address])
     assert not np.allclose(results["data"], results["per-image"])
@@ -98,7 +99,7 @@ def test_two_plates_that_both_fit_need_a_choice(tmp_path):
 def test_a_subset_of_channels_gives_their_columns(pretrained, data, tmp_path):
     whole = pq.read_table(embed("precision=fp32", weights=pretrained, data=data[0], out=tmp_path / "a.parquet"))
     out = embed("precision=fp32", weights=pretrained, data=data[0], out=tmp_path / "b.parquet", channels=["er"])
-    np.testing.assert_allclose(features_in(out), np.column_stack([whole[f"er_{n}"] for n in range(32)]), atol=1e-5)
+    np.testing.assert_allclose(features_in(out), np.column_stack([whole[f"er_{n}"] for n in range(48)]), atol=1e-5)
     with pytest.raises(UserError, match="Did you mean actin"):
         embed(weights=pretrained, data=data[0], out=tmp_path / "c.parquet", channels=["actn"])
 

@@ -64,7 +64,8 @@ def test_every_recipe_trains_reloads_and_can_overfit_a_batch(start, recipe, tmp_
     job = Finetuning(config, open_sources([str(data[0])]), load_weights(weights), CPU)
     stepper = Stepper(job.task, config, CPU, compiled=False)
     images, reloaded = torch.randn(2, 3, 16, 16), load_weights(export(run, out=tmp_path / "export")).model()
-    assert torch.equal(reloaded(images, torch.arange(3), 0)[1], live[0].task.model(images, torch.arange(3), 0)[1])
+    inputs = images, torch.arange(3), 0, torch.randn(2, 3, 4)
+    assert torch.equal(reloaded(*inputs)[1], live[0].task.model(*inputs)[1])
 
     batch = job.batches(next(step for step in range(99) if len(job.batches.plan(step, 0).shown) == 3))
     logits = []
@@ -127,7 +128,7 @@ def test_a_load_lists_what_is_new_and_a_frozen_backbone_stays(data, pretrained, 
     run = finetune(
         "depthwise", *BASICS, "keep=last", "freeze_backbone=true", data=data, weights=pretrained, out=tmp_path
     )
-    assert "New: backbone.patch_embed.filter, " in capsys.readouterr().err
+    assert "New: level_embed, backbone.patch_embed.filter, " in capsys.readouterr().err
     before = {name: value for name, value in load_weights(pretrained).tensors.items() if "patch_embed" not in name}
     assert_same_tensors({name: load_weights(run).tensors[f"backbone.{name}"] for name in before}, before)
     assert final_tensors(run)["optimizer.exp_avg.model.backbone.patch_embed.filter"].any()

@@ -91,7 +91,7 @@ def test_only_the_drawn_channel_is_read(sources, monkeypatch):
 def test_planes_are_the_z_scores_of_the_drawn_channel_with_nan_at_the_mean(tmp_path):
     image = np.random.default_rng(0).normal([[[-5]], [[4000]]], 3, (2, 9, 11)).astype(np.float32)
     image[:, 0, :2] = np.nan
-    (batch,) = batches_of([pack_arrays(tmp_path / "holes", [image])])(0)
+    (batch,) = batches_of([pack_arrays(tmp_path / "holes", [image])], "data.normalize=dataset")(0)
     scores = (image - np.nanmean(image, (1, 2), keepdims=True)) / np.nanstd(image, (1, 2), keepdims=True)
     np.testing.assert_allclose(batch.planes, np.nan_to_num(scores)[batch.channels], atol=1e-3)
 

@@ -5,9 +5,9 @@ from icvit.data.scaling import standardize
 from icvit.data.shards import Channel
 
 
-def scaled(plane, channel, **options):
+def scaled(plane, channel, normalize="dataset"):
     planes = np.array([plane], np.float32)
-    (zero,) = standardize(planes, channel and [channel], **options)
+    (zero,) = standardize(planes, channel and [channel], normalize).zeros
     return planes[0], zero
 
 
@@ -19,7 +19,7 @@ def test_equal_exposure_takes_out_a_gain_and_nothing_else(mean, corner):
     plane[0, :2] = corner, 0
     expected = (plane * np.sqrt((mean**2 + 20**2) / np.nanmean(plane**2)) - mean) / 20
     for gain in 10 ** rng.uniform(-25, 25, 20):
-        actual, zero = scaled(plane * gain, channel, equal_exposure=True)
+        actual, zero = scaled(plane * gain, channel, "exposure")
         np.testing.assert_allclose(actual, np.nan_to_num(expected), atol=1e-4)
         assert zero == pytest.approx(actual[0, 1])
 
@@ -29,7 +29,7 @@ def test_equal_exposure_takes_out_a_gain_and_nothing_else(mean, corner):
     "channel", [None, Channel("a", 0, 0, 0, 0), Channel("a", 7, 0, 7, 7), Channel("a", 3, 2, 0, 9)]
 )
 def test_blank_planes_and_constant_channels_stay_finite(channel, value):
-    assert all(np.isfinite(part).all() for part in scaled(np.full((4, 4), value), channel, equal_exposure=True))
+    assert all(np.isfinite(part).all() for part in scaled(np.full((4, 4), value), channel, "exposure"))
 
 
 def test_a_faint_signal_on_a_high_level_keeps_its_deviation():

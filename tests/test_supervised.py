@@ -230,7 +230,7 @@ def test_defocus_is_a_softened_disk_and_holes_are_stored_zeros():
 
 def test_views_of_a_wide_image_are_squares_from_all_over_it(tmp_path):
     source = pack_arrays(tmp_path / "wide", np.zeros((2, 1, 30, 60), np.uint8), label="ab")
-    job, _ = build([source], "keep=last", "batch_size=200")
+    job, _ = build([source], "keep=last", "batch_size=200", "data.fit=crop")
     _, left, height, width = job.batches(0)[0][0].views.boxes[:, 0].T
     assert {*height.tolist(), *width.tolist()} == {30} and left.min() < 3 and left.max() > 27
 

@@ -42,7 +42,7 @@ def cross_validate(run, settings, scored):
         images = icvit.ShardDataset(source)
         rows = np.flatnonzero(images.rows["split"].to_numpy() != "test")
         features = icvit.load(run, *settings, source=source.name).embed([images[row]["image"] for row in rows])
-        labels, groups = images.labels[rows].astype(np.int64), images.rows["group"].to_numpy()[rows]
+        labels, groups = np.unique(images.labels[rows], return_inverse=True)[1], images.rows["group"].to_numpy()[rows]
         count = min(MOST_FOLDS, *(len(set(groups[labels == label])) for label in set(labels)))
         folds = list(StratifiedGroupKFold(count).split(features, labels, groups))
         probe = make_pipeline(StandardScaler(), LogisticRegression(C=0.03, max_iter=1000))

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TypedDict
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import torch
@@ -25,8 +26,13 @@ class ShardDataset(Dataset[Sample]):
     """The samples of one shard folder, in the order of its listing. `rows` is their index, with the user's columns."""
 
     def __init__(
-        self, shards: str | Path | Source, split: str | None = None, channels: Sequence[str] | None = None
+        self,
+        shards: str | Path | Source,
+        split: str | None = None,
+        channels: Sequence[str] | None = None,
+        classes: Sequence[str] | None = None,
     ) -> None:
+        """`classes` number the samples' labels as another dataset or a model does."""
         if not isinstance(shards, Source) and not storage.is_remote(str(shards)):
             shards = Path(shards).expanduser().absolute()
         self.source = shards if isinstance(shards, Source) else Source(str(shards))
@@ -36,8 +42,12 @@ class ShardDataset(Dataset[Sample]):
         self.rows = (everything.filter(pc.equal(everything["split"], split)) if split else everything).combine_chunks()
         require(len(self.rows), f"{self.source.name} has no rows in the split '{split}'.")
         # Of all splits, so that a class has the same number in each.
-        self.classes: list[str] = sorted(everything["label"].drop_null().unique().to_pylist())
-        self.labels = pc.index_in(self.rows["label"], pa.array(self.classes, pa.string())).fill_null(-1).to_numpy()
+        self.classes = list(classes or sorted(everything["label"].drop_null().unique().to_pylist()))
+        # By name, because a number would mean another class in a set that lacks one.
+        self.labels = np.array(self.rows["label"].fill_null("").to_pylist(), str)
+        unknown = sorted(set(self.labels.tolist()) - {*self.classes, ""})
+        require(not unknown, f"{self.source.name} has the classes {', '.join(unknown)} too. Add them to classes=.")
+        self._numbers = pc.index_in(self.rows["label"], pa.array(self.classes, pa.string())).fill_null(-1).to_numpy()
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -45,4 +55,4 @@ class ShardDataset(Dataset[Sample]):
     def __getitem__(self, index: int) -> Sample:
         shard, slot, name = (self.rows[column][int(index)].as_py() for column in ("shard", "slot", "id"))
         image = torch.from_numpy(self.source.read_valid(shard, slot, self._indices))
-        return {"image": image, "label": int(self.labels[index]), "id": name}
+        return {"image": image, "label": int(self._numbers[index]), "id": name}

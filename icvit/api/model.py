@@ -1,6 +1,8 @@
 """Weights as a torch module that takes images in their stored units."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -9,20 +11,16 @@ from einops import rearrange
 from torch import Tensor, nn
 
 from icvit import config as configs
-from icvit.data.images import fit_square
-from icvit.data.shards import Channel
+from icvit.api.arrays import Batch, Image, as_images, require_units
+from icvit.data.images import Inputs, batch_slices
 from icvit.errors import UserError, require
 from icvit.evaluation.config import EmbedConfig
-from icvit.evaluation.encoder import Pace, fill_absent_channels
-from icvit.models.channel_vit import ChannelViT
+from icvit.evaluation.inference import Inference, Outputs
 from icvit.models.kernels import use_kernel
-from icvit.models.pooling import Pooled, Tokens
+from icvit.models.pooling import Tokens
 from icvit.weights.description import Description
 from icvit.weights.matching import choose_scaling, finetuned_source, match_source, read_statistics
-from icvit.weights.store import Weights, load_weights
-
-Image = np.ndarray | Tensor  # (C, H, W)
-Batch = Image | Sequence[Image]  # (B, C, H, W), or images of any sizes
+from icvit.weights.store import load_weights
 
 
 def load(
@@ -48,9 +46,9 @@ def load(
             f"{weights} has no statistics for {', '.join(names) or 'your channels'}. Say how to scale them: "
             'stats="per-image", or stats= a shard folder or a JSON file.'
         )
-    matched = match_source(description, names, source) if scaling.origin.startswith("weights:") else None
     trained = description.sources.index(finetuned_source(description, names, source)) if description.finetuned else 0
-    return Model(loaded, names, scaling.statistics, config, trained, matched.dtype if matched and not source else None)
+    inference = Inference(loaded.model(), description, names, scaling.statistics, config, trained, scaling.nodata)
+    return Model(inference, scaling.dtype)
 
 
 def _default_channels(description: Description, stats: str | None, source: str | None) -> list[str]:
@@ -70,135 +68,83 @@ def _default_channels(description: Description, stats: str | None, source: str |
 
 
 class Model(nn.Module):
-    """Scales and resizes images as `icvit embed` does, and gives their features. NaN marks missing pixels."""
+    """Scales and resizes images as `icvit embed` does, and gives their features. NaN marks missing pixels.
 
-    moments: Tensor | None  # (3, C, 1, 1): means, standard deviations and root mean squares
+    Calling it records gradients. Its other methods do so only after `train()`, or for images that require them.
+    """
 
-    def __init__(
-        self,
-        weights: Weights,
-        channels: Sequence[str],
-        statistics: Sequence[Channel] | None,
-        config: EmbedConfig,
-        trained_source: int = 0,
-        stored_dtype: str | None = None,
-    ) -> None:
-        """Use `load`. Without `statistics` each plane is scaled by its own. Integers must be of the `stored_dtype`."""
+    def __init__(self, inference: Inference, trained_dtype: str | None = None) -> None:
+        """Use `load`. With a `trained_dtype` the statistics are the weights' own, and other units are refused."""
         super().__init__()
-        self.description, self.config, self.channels = weights.description, config, list(channels)
-        self.trained_source, self.stored_dtype = trained_source, stored_dtype
-        self.network = weights.model()
-        backbone = self.description.backbone
-        most = None if self.description.finetuned else config.input.max_size
-        self.size = config.input.size or min(backbone.image_size, most or backbone.image_size)
-        self.grid = backbone.grid(self.size, "input.size")
-        require(config.features.blocks <= backbone.depth, f"features.blocks can be at most {backbone.depth}.")
-        self.classes = self.description.sources[trained_source].classes if self.description.finetuned else []
-        fused = self.description.sources[0].channel_names if backbone.in_channels > 1 else []
-        require(not fused or set(channels) <= set(fused), f"This early-fusion model reads {', '.join(fused)}.")
-        self.slots = [fused.index(name) for name in channels if fused]
-        self.register_buffer("moments", None)
-        if statistics:
-            self.scale_by(np.array([c.mean for c in statistics]), np.array([c.std for c in statistics]))
+        self.inference, self.network, self.trained_dtype = inference, inference.model, trained_dtype
+        self.description, self.channels, self.classes = inference.description, inference.channels, inference.classes
         self.eval()
-
-    def scale_by(self, mean: np.ndarray, std: np.ndarray) -> None:
-        """From now on, standardise the channels with these (C,) statistics."""
-        moments = np.stack([mean, np.where(std == 0, 1, std), np.hypot(mean, std)])[..., None, None]
-        self.moments = torch.tensor(moments, dtype=torch.float32, device=next(self.parameters()).device)
 
     def forward(self, images: Batch) -> Tensor:
         """(B, F): a row of `icvit embed` for each image."""
-        if isinstance(self.network, ChannelViT):
-            return self.classify(images)[0].feature
-        features = self.channel_features(images)
-        return features.mean(dim=1) if self.config.features.channels == "mean" else features.flatten(1)
+        return self._apply_to(self._checked(images), self.inference)["features"].flatten(1)
+
+    def embed(self, images: Batch) -> np.ndarray:
+        """The features of any number of images as NumPy, in the precision of `icvit embed`."""
+        inference, checked = self.inference, self._checked(images)
+        use_kernel(inference.config.attention, inference.device)
+
+        def features(inputs: Inputs) -> Outputs:
+            with inference.computing(len(checked) * len(checked[0])):
+                return {"features": inference(inputs)["features"].flatten(1).float().cpu()}
+
+        return self._apply_to(checked, features)["features"].numpy()
 
     def channel_features(self, images: Batch) -> Tensor:
         """(B, C, F); of a finetuned model, each channel's mean patch token. Models that fuse channels have C = 1."""
-        if isinstance(self.network, ChannelViT):
-            return self.tokens(images).patches.mean(dim=2)
-        return self.network.features(self.prepare(images), self.config.features.blocks, self.config.features.mean_patch)
+        inference, apart = self.inference, replace(self.inference.config.features, channels="concat")
+        if self.description.finetuned:
+            return self._infer(images, lambda inputs: {"mean": inference.tokens(inputs).patches.mean(dim=2)})["mean"]
+        return self._infer(images, lambda inputs: inference(inputs, apart))["features"]
 
     def patch_features(self, images: Batch) -> Tensor:
         """(B, C, rows, columns, D)."""
-        return rearrange(self.tokens(images).patches, "b c (h w) d -> b c h w d", h=self.grid)
-
-    def logits(self, images: Batch) -> Tensor:
-        """(B, len(self.classes)), of a finetuned model."""
-        return self.classify(images)[1]
-
-    def embed(self, images: Batch) -> np.ndarray:
-        """The features of any number of images as NumPy: in batches, and in the precision of `icvit embed`."""
-        _require_batch(images)
-        device = next(self.parameters()).device
-        use_kernel(self.config.attention, device)
-        pace = Pace(self.config, self.description.backbone, device, len(images), len(images[0]), self.grid**2 + 1)
-        with pace.computing():
-            starts = range(0, len(images), pace.batch_size)
-            return torch.cat([self(images[at : at + pace.batch_size]).float().cpu() for at in starts]).numpy()
+        return rearrange(self.tokens(images).patches, "b c (h w) d -> b c h w d", h=self.inference.grid)
 
     def tokens(self, images: Batch) -> Tokens:
         """The last block's output, after the final norm."""
-        network, planes = self.network, self.prepare(images)
-        if isinstance(network, ChannelViT):
-            ids = network.ids_of(self.trained_source, self.channels)
-            patches = network.project(planes, ids, self.trained_source) + network.embeddings(planes, ids)
-            return network.encode(patches, self.trained_source)
-        tokens = network.encode(network.prepend(network.patch_embed(planes) + network.positions(self.size, self.size)))
-        return Tokens(tokens[:, :, : network.leading], tokens[:, :, network.leading :])
+        return Tokens(**self._infer(images, lambda inputs: self.inference.tokens(inputs)._asdict()))
+
+    def logits(self, images: Batch) -> Tensor:
+        """(B, len(self.classes)), of a finetuned model."""
+        return self.classify(images)["logits"]
+
+    def classify(self, images: Batch) -> Outputs:
+        """A finetuned model's `features`, `logits` and, if its pooling has them, `channel_weights`."""
+        require(self.description.finetuned, "These weights have no classifier. Finetune them first.")
+        return self._infer(images, self.inference)
 
     def prepare(self, images: Batch) -> Tensor:
-        """What the network is given: standardised (B, C, size, size), on its device."""
-        _require_batch(images)
-        stacks = [images] if isinstance(images, np.ndarray | Tensor) else [image[None] for image in images]
-        settings, parameter = self.config.input, next(self.parameters())
-        scaled = (self._standardize(self._as_floats(stack).to(parameter.device)) for stack in stacks)
-        planes = torch.cat([fit_square(stack, self.size, settings.fit, settings.interpolation) for stack in scaled])
-        if self.slots:
-            planes = fill_absent_channels(planes, self.slots, self.description.backbone.in_channels)
-        return planes.to(parameter.dtype)
+        """The planes that the network is given: scaled (B, C, size, size), on its device."""
+        return self._infer(images, Inputs._asdict)["planes"]
 
-    def classify(self, images: Batch) -> tuple[Pooled, Tensor]:
-        """A finetuned model's pooled feature, with its `channel_weights` if it has any, and its logits."""
-        if not isinstance(self.network, ChannelViT):
-            raise UserError("These weights have no classifier. Finetune them first.")
-        ids = self.network.ids_of(self.trained_source, self.channels)
-        return self.network(self.prepare(images), ids, self.trained_source)
+    def levels(self, images: Batch) -> Tensor:
+        """(B, C, L): how bright each plane is. L is 0 for weights whose scaling has no levels."""
+        return self._infer(images, Inputs._asdict)["levels"]
 
-    def _as_floats(self, stack: Image) -> Tensor:
-        count = len(self.channels) if self.moments is None else self.moments.shape[1]
-        require(
-            count in (0, stack.shape[1]),
-            f"The model expects {count} channels ({', '.join(self.channels) or 'unnamed'}), and an image has the shape "
-            f"{tuple(stack.shape[1:])}. Give (C, H, W), or name the image's channels with channels=[...].",
-        )
-        dtype = stack.dtype.name if isinstance(stack, np.ndarray) else str(stack.dtype).removeprefix("torch.")
-        require(
-            self.stored_dtype in (None, dtype) or "float" in dtype,
-            f"The weights' statistics are of {self.stored_dtype} images, and these are {dtype}. Give stats=, or "
-            "convert them to float if they are in the same units.",
-        )
-        return stack.float() if isinstance(stack, Tensor) else torch.tensor(np.ma.filled(stack.astype("f4"), np.nan))
+    def _checked(self, batch: Batch) -> list[Image]:
+        statistics = self.inference.statistics
+        images = as_images(batch, [channel.name for channel in statistics] if statistics else self.channels)
+        if statistics and self.trained_dtype:
+            require_units(images, statistics, self.trained_dtype, self.inference.nodata)
+        return images
 
-    def _standardize(self, planes: Tensor) -> Tensor:
-        """As `data.scaling.standardize`, in a form that runs on the device and passes gradients."""
-        planes = torch.where(planes.isfinite(), planes, torch.nan)
-        if self.moments is not None:
-            mean, std, usual = self.moments
-            if self.description.normalize == "exposure":
-                own = planes.detach().double().square().nanmean(dim=(2, 3), keepdim=True).sqrt()
-                planes = planes * torch.where(own * usual > 0, usual / own, 1).float()
-            return ((planes - mean) / std).nan_to_num(0)
-        centred = planes.double() - planes.detach().double().nanmean(dim=(2, 3), keepdim=True)
-        std = centred.detach().square().nanmean(dim=(2, 3), keepdim=True).sqrt()
-        return (centred / torch.where(std > 0, std, 1)).nan_to_num(0).float()
+    def _infer(self, batch: Batch, function: Callable[[Inputs], Outputs]) -> Outputs:
+        images = self._checked(batch)
+        learns = self.training or any(isinstance(image, Tensor) and image.requires_grad for image in images)
+        with nullcontext() if learns else torch.no_grad():
+            return self._apply_to(images, function)
 
-
-def _require_batch(images: Batch) -> None:
-    require(len(images), "There are no images to embed.")
-    shapes = [images.shape[1:]] if isinstance(images, np.ndarray | Tensor) else [np.shape(image) for image in images]
-    require(
-        all(len(shape) == 3 for shape in shapes),
-        "Give images as (B, C, H, W), or as a list of (C, H, W). For one image, give [image].",
-    )
+    def _apply_to(self, images: list[Image], function: Callable[[Inputs], Outputs]) -> Outputs:
+        """In batches, as the commands make them."""
+        inference, pixels = self.inference, (image.shape[0] * image.shape[1] * image.shape[2] for image in images)
+        parts = [
+            function(inference.inputs(inference.preprocessing.scale(images[part])))
+            for part in batch_slices(pixels, inference.batch_size(len(images[0])))
+        ]
+        return {name: torch.cat([part[name] for part in parts]) for name in parts[0]}

@@ -36,6 +36,9 @@ def export(**arguments: Any) -> None:
 @click.option("--weights", required=True, metavar="W", help=options.WEIGHTS_HELP)
 @click.option("--data", required=True, metavar="D", help=options.DATA_HELP)
 @click.option("--out", required=True, metavar="FILE.parquet", help="The table to write.")
+@click.option(
+    "--overwrite", is_flag=True, help="Replace a table that icvit wrote from other weights, data or settings."
+)
 @options.channels
 def embed(settings: tuple[str, ...], **arguments: Any) -> None:
     """Write a row of features for every image. The same command again resumes.

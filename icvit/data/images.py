@@ -1,59 +1,97 @@
-"""Whole images in a given order, unaugmented, for embedding and scoring."""
+"""Whole images, unaugmented, as a model takes them: for embedding and scoring, by a command or from Python."""
 
 import itertools
-from collections.abc import Iterator, Sequence
+import math
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from icvit.data.loader import stream
-from icvit.data.scaling import standardize
-from icvit.data.shards import Channel, Source
+from icvit.data.scaling import Normalization, standardize
+from icvit.data.shards import Channel
 
 MAX_BATCH_PIXELS = 2**26  # as stored, before resizing
 
-Fit = Literal["crop", "squeeze"]
+Fit = Literal["pad", "crop", "squeeze"]
 Interpolation = Literal["bicubic", "bilinear"]
 
 
+class Inputs(NamedTuple):
+    planes: Tensor  # (B, C, H, W), scaled
+    levels: Tensor  # (B, C, L): how bright each plane was; L is 0 for a scaling that has no levels
+
+
 def fit_square(images: Tensor, size: int, fit: Fit, interpolation: Interpolation) -> Tensor:
-    """(B, C, H, W) -> (B, C, size, size): resize the short side and take the centre, or squeeze the whole image."""
+    """(B, C, H, W) -> (B, C, size, size).
+
+    pad resizes the long side and puts the image in the centre of zeros, crop resizes the short side and takes the
+    centre, and squeeze resizes both.
+    """
     shape = list(images.shape[-2:])
-    resized = [size, size] if fit == "squeeze" else [int(size * side / min(shape)) for side in shape]
+    whole = max(shape) if fit == "pad" else min(shape)
+    resized = [size, size] if fit == "squeeze" else [max(1, size * side // whole) for side in shape]
     if resized != shape:
         images = F.interpolate(images, resized, mode=interpolation, antialias=True)
-    top, left = (round((side - size) / 2) for side in resized)
-    return images[..., top : top + size, left : left + size]
+    top, left = (round((size - side) / 2) for side in resized)  # a negative margin crops
+    return F.pad(images, [left, size - resized[1] - left, top, size - resized[0] - top])
 
 
-@dataclass
-class Images:
-    """Samples of a source, standardised with `statistics` or, with None, each plane by its own."""
+def batch_slices(pixels: Iterable[int], batch_size: int) -> Iterator[slice]:
+    """Batches of up to `batch_size` images, and fewer where they hold many `pixels`."""
+    start, end, held = 0, 0, 0
+    for count in pixels:
+        if end > start and (end - start == batch_size or held + count > MAX_BATCH_PIXELS):
+            yield slice(start, end)
+            start, held = end, 0
+        end, held = end + 1, held + count
+    yield slice(start, end)
 
-    source: Source
-    places: np.ndarray  # (n, 2): shard and slot
-    channels: Sequence[int]
-    statistics: Sequence[Channel] | None
+
+@dataclass(frozen=True)
+class Preprocessing:
+    """Scaling, which runs in loader workers, and then resizing, which runs on the device."""
+
+    normalize: Normalization
+    statistics: Sequence[Channel] | None  # None scales each plane by its own
     size: int
-    fit: Fit = "crop"
-    interpolation: Interpolation = "bicubic"
-    equal_exposure: bool = False
+    fit: Fit
+    interpolation: Interpolation
+    nodata: float | None = None  # marks missing pixels, as NaN does
 
-    def batches(self, batch_size: int, workers: int, device: torch.device) -> Iterator[Tensor]:
-        """(B, C, size, size) on the device, in the order of the places."""
-        largest = self.source.manifest.height[1] * self.source.manifest.width[1] * len(self.channels)
-        self._batch_size = max(1, min(batch_size, MAX_BATCH_PIXELS // largest))
-        for stacks in stream(self._read, range(0, len(self.places), self._batch_size), workers, device):
-            yield torch.cat([fit_square(stack, self.size, self.fit, self.interpolation) for stack in stacks])
+    def scale(self, images: Sequence[np.ndarray | Tensor]) -> list[Inputs]:
+        """(C, H, W) each, in stored units -> stacks of neighbours that have one size."""
+        return [self._scale(list(same)) for _, same in itertools.groupby(images, key=np.shape)]
 
-    def _read(self, start: int) -> list[Tensor]:
-        """A batch, as stacks of neighbours that have one size."""
-        places = self.places[start : start + self._batch_size].tolist()
-        images = [self.source.read_valid(shard, slot, self.channels) for shard, slot in places]
-        for image in images:
-            standardize(image, self.statistics, self.equal_exposure)
-        return [torch.from_numpy(np.stack(list(same))) for _, same in itertools.groupby(images, key=np.shape)]
+    def resize(self, stacks: Sequence[Inputs]) -> Inputs:
+        planes = [fit_square(stack.planes, self.size, self.fit, self.interpolation) for stack in stacks]
+        return Inputs(torch.cat(planes), torch.cat([stack.levels for stack in stacks]))
+
+    def _scale(self, images: Sequence[np.ndarray | Tensor]) -> Inputs:
+        stack, scaled = np.empty((len(images), *images[0].shape), np.float32), []
+        for planes, image in zip(stack, images, strict=True):
+            copy_valid(image, self.nodata, planes)
+            scaled.append(standardize(planes, self.statistics, self.normalize))
+        _, gains, levels = (torch.from_numpy(np.stack(part)) for part in zip(*scaled, strict=True))
+        inputs = Inputs(torch.from_numpy(stack), levels)
+        if all(isinstance(image, Tensor) and image.requires_grad for image in images):
+            # Adds 0, and gives the caller's pixels their gradient. What was measured of a plane counts as constant.
+            given = torch.stack([torch.as_tensor(image) for image in images]).float().cpu()
+            inputs.planes.add_((given - given.detach()).nan_to_num(0) * gains[..., None, None])
+        return inputs
+
+
+def copy_valid(image: np.ndarray | Tensor, nodata: float | None, out: np.ndarray | None = None) -> np.ndarray:
+    """A copy in float32, with NaN for `nodata` and for the pixels that a masked array hides."""
+    pixels = image.detach().cpu().float().numpy() if isinstance(image, Tensor) else image
+    out = np.empty(pixels.shape, np.float32) if out is None else out
+    with np.errstate(over="ignore"):  # the least float64 is a usual nodata, and becomes infinite
+        out[:] = pixels
+        if nodata is not None:
+            out[out == np.float32(nodata)] = math.nan
+    if np.ma.is_masked(pixels):
+        out[np.ma.getmaskarray(pixels)] = math.nan
+    return out

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, Literal, TypeVar
 
 import numpy as np
 import pyarrow as pa
@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_map, tree_map_only
 from torch.utils.data import DataLoader, Dataset
 
 from icvit.data.order import WINDOW_SHARDS, Sample, SampleOrder, Stream, generator
-from icvit.data.scaling import Normalization, standardize, statistics_for
+from icvit.data.scaling import Normalization, Scaled, standardize, statistics_for
 from icvit.data.shards import DamagedSampleError, Source
 from icvit.data.workers import starting
 from icvit.errors import UserError
@@ -26,7 +26,8 @@ SUBSTITUTE_DRAWS = 100
 @dataclass
 class DataConfig:
     weights: dict[str, float] = field(default_factory=dict)  # source name -> its part of the mix; default: by size
-    normalize: Normalization = "exposure"  # take out each plane's gain, keep it (dataset), or z-score it alone
+    normalize: Normalization = "levels"  # how planes are scaled; see pretraining.md
+    fit: Literal["pad", "crop"] = "pad"  # of an image that is not square, the model sees all, or its central square
 
 
 def stream(
@@ -97,8 +98,8 @@ class TrainingSamples:
             sample = self.order.any_of(sample.source, rng)
         raise UserError(f"All of {self.sources[sample.source].address} seems damaged. Copy or pack it again.")
 
-    def read(self, sample: Sample, channels: Sequence[int], view_size: int) -> tuple[np.ndarray, np.ndarray]:
-        """Standardised (C, H, W) planes, and (C,) where a stored 0 lies in them."""
+    def read(self, sample: Sample, channels: Sequence[int], view_size: int) -> tuple[np.ndarray, Scaled]:
+        """Standardised (C, H, W) planes, and what scaling made of them."""
         source = self.sources[sample.source]
         try:
             planes = source.read_valid(sample.shard, sample.slot, channels)
@@ -106,12 +107,12 @@ class TrainingSamples:
             self.damaged.add(sample)
             raise
         statistics = statistics_for(self.normalize, [source.manifest.channels[channel] for channel in channels])
-        zeros = standardize(planes, statistics, self.normalize == "exposure")
+        scaled = standardize(planes, statistics, self.normalize)
         # Crops of a huge image are shrunk anyway. Averaging it down to 2-4 view sizes first bounds a batch's memory.
         if (factor := min(planes.shape[1:]) // (2 * view_size)) > 1:
             height, width = (side - side % factor for side in planes.shape[1:])
             planes = reduce(planes[:, :height, :width], "c (h p) (w q) -> c h w", "mean", p=factor, q=factor)
-        return planes, zeros
+        return planes, scaled
 
 
 def pad_and_stack(images: Sequence[np.ndarray]) -> Tensor:

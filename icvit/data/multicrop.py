@@ -113,9 +113,9 @@ class MultiCropBatches:
             samples, rng = self.samples.group(number)
             channels = self._draw_channels(rng, [sample.source for sample in samples], channel_count)
             read = [self.samples.read(*pair, self.image_size) for pair in zip(samples, channels.tolist(), strict=True)]
-            planes, zeros = zip(*read, strict=True)
+            planes, scaled = zip(*read, strict=True)
             origins = torch.tensor([sample.source for sample in samples]), torch.from_numpy(channels)
-            parts.append((*origins, *self._draw_views(rng, planes, np.stack(zeros))))
+            parts.append((*origins, *self._draw_views(rng, planes, np.stack([each.zeros for each in scaled]))))
             images += planes
             rngs.append(rng)
         size, local_count = self.layout.group_size, self.crops.local_count

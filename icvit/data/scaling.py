@@ -1,18 +1,36 @@
-"""From stored values to what a model sees: z-scores in float32, never clipped."""
+"""From stored values to what a model sees: planes in float32 and, beside them, how bright each was."""
 
 import math
 from collections.abc import Sequence
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import numpy as np
 
 from icvit.data.shards import Channel
 
+# levels: centre each plane and bring it to a normal contrast; its brightness goes to the model as numbers.
 # dataset: z-score by the channel's statistics. per-image: by the plane's own. exposure: as dataset, after multiplying
 # the plane to the channel's root mean square, which takes out the lamp and the gain but keeps the contrast.
-Normalization = Literal["exposure", "dataset", "per-image"]
+Normalization = Literal["levels", "exposure", "dataset", "per-image"]
 
+WINDOWS = (1, 2, 4)  # a plane's mean is taken over these fractions of its sides: a crop has its object in the centre
+LEVELS = len(WINDOWS) + 1  # and its standard deviation
+LEAST_CONTRAST = 0.25  # of a scaled plane that is not flat
+HOT_ROWS = 4  # a value that so many rows reach, and one more in 32, is no hot pixel
+ROUNDING = 1e-5  # of a mean in float32; a smaller deviation is none
 LEAST_SQUARES = 1e-20  # a smaller sum has lost digits in float32
+
+
+class Scaled(NamedTuple):
+    """What became of the C planes of an image."""
+
+    zeros: np.ndarray  # (C,): where a stored 0 now lies
+    gains: np.ndarray  # (C,): what a stored unit now measures
+    levels: np.ndarray  # (C, LEVELS), or (C, 0) for a scaling that has none
+
+
+def level_count(normalize: Normalization) -> int:
+    return LEVELS if normalize == "levels" else 0
 
 
 def statistics_for(normalize: Normalization, channels: Sequence[Channel]) -> Sequence[Channel] | None:
@@ -20,33 +38,127 @@ def statistics_for(normalize: Normalization, channels: Sequence[Channel]) -> Seq
     return None if normalize == "per-image" else channels
 
 
-def standardize(planes: np.ndarray, channels: Sequence[Channel] | None, equal_exposure: bool = False) -> np.ndarray:
-    """Z-score float32 (C, H, W) in place, by the channels' statistics or, with None, by each plane's own.
+def standardize(planes: np.ndarray, channels: Sequence[Channel] | None, normalize: Normalization = "dataset") -> Scaled:
+    """Scale float32 (C, H, W) in place, by the channels' statistics or, with None, by each plane's own.
 
-    Nodata, NaN and infinity become 0, the mean. Returns (C,): where a stored 0 now lies.
+    Nodata, NaN and infinity become 0, the mean.
     """
-    zeros = np.empty(len(planes), np.float32)
-    for index, plane in enumerate(planes):
-        # One quick pass measures an ordinary plane, and shows that it has no missing pixel.
-        squares = float(np.einsum("ij,ij->i", plane, plane).sum(dtype=np.float64))
-        valid = None if LEAST_SQUARES < squares < math.inf else np.isfinite(plane)
-        values = plane.ravel() if valid is None else plane[valid]
-        if channels is None:
-            mean = float(values.mean(dtype=np.float64)) if len(values) else 0.0
-            std = _root_mean_square(np.subtract(values, mean, dtype=np.float64)) or 1.0
-        else:
-            mean, std = channels[index].mean, channels[index].std or 1.0  # it is 0 for a constant channel
-            if equal_exposure and (usual := math.hypot(mean, channels[index].std)):
-                own = math.sqrt(squares / plane.size) if valid is None else _root_mean_square(values)
-                if own:
-                    mean, std = mean * own / usual, std * own / usual
-        plane -= mean
-        plane /= std
-        if valid is not None:
-            plane[~valid] = 0
-        zeros[index] = -mean / std
-    return zeros
+    if normalize == "levels":
+        means, stds, levels = _split_off_levels(planes, channels)
+    else:
+        exposure = normalize == "exposure"
+        found = [_z_score(plane, channels[n] if channels else None, exposure) for n, plane in enumerate(planes)]
+        means, stds = np.array(found).T
+        levels = np.empty((len(planes), 0))
+    return Scaled(*(values.astype(np.float32) for values in (-means / stds, 1 / stds, levels)))
+
+
+def _z_score(plane: np.ndarray, channel: Channel | None, equal_exposure: bool) -> tuple[float, float]:
+    """Returns what was subtracted, and the divisor."""
+    # One quick pass measures an ordinary plane, and shows that it has no missing pixel.
+    squares = float(np.einsum("ij,ij->i", plane, plane).sum(dtype=np.float64))
+    valid = None if LEAST_SQUARES < squares < math.inf else np.isfinite(plane)
+    values = plane.ravel() if valid is None else plane[valid]
+    if channel is None:
+        mean = float(values.mean(dtype=np.float64)) if len(values) else 0.0
+        std = _root_mean_square(np.subtract(values, mean, dtype=np.float64)) or 1.0
+    else:
+        mean, std = channel.mean, channel.std or 1.0  # it is 0 for a constant channel
+        if equal_exposure and (usual := math.hypot(mean, channel.std)):
+            own = math.sqrt(squares / plane.size) if valid is None else _root_mean_square(values)
+            if own:
+                mean, std = mean * own / usual, std * own / usual
+    plane -= mean
+    plane /= std
+    if valid is not None:
+        plane[~valid] = 0
+    return mean, std
 
 
 def _root_mean_square(values: np.ndarray) -> float:
     return math.sqrt(np.einsum("i,i", values, values, dtype=np.float64) / max(1, len(values)))
+
+
+def _split_off_levels(planes: np.ndarray, channels: Sequence[Channel] | None) -> tuple[np.ndarray, ...]:
+    """Returns what was subtracted (C,), the divisors (C,) and the levels.
+
+    A plane is scaled by its own pixels alone, because hot pixels in other images inflate a channel's statistics.
+    """
+    means, missing = _sums(planes) / planes[0].size, None
+    if not np.isfinite(means).all():
+        missing = ~np.isfinite(planes)
+        planes[missing] = np.nan
+    if _clip_hot_pixels(planes) or missing is not None:
+        means = _means(planes, missing)
+    means = means.astype(np.float32)
+    planes -= means[:, None, None]
+    if missing is not None:
+        planes[missing] = 0
+    stds = np.sqrt(_squares(planes) / _counts(planes, missing))
+    windows = [np.s_[:, _centre(planes.shape[1], part), _centre(planes.shape[2], part)] for part in WINDOWS[1:]]
+    inner = [means + _means(planes[window], None if missing is None else missing[window]) for window in windows]
+    # Half way, in logarithms, between the deviation and the root mean square: a smooth plane stays the smoother one.
+    divisors = np.minimum(np.sqrt(stds * np.hypot(means, stds)), stds / LEAST_CONTRAST)
+    flat = stds <= ROUNDING * abs(means) + np.finfo(np.float32).tiny
+    divisors = np.where(flat, np.maximum(abs(means), 1), divisors)
+    planes *= (1 / divisors).astype(np.float32)[:, None, None]
+    usual = np.array([(c.mean, c.std, c.min) for c in channels]).T if channels else (means, stds, means - 3 * stds)
+    levels = _levels(np.column_stack([means, *inner]), stds, *usual)
+    if missing is not None:
+        levels[missing.all(axis=(1, 2))] = 0
+    return means, divisors, levels
+
+
+def _levels(means: np.ndarray, stds: np.ndarray, mean: np.ndarray, std: np.ndarray, least: np.ndarray) -> np.ndarray:
+    """The planes' `means` (C, windows) and `stds`, as logarithms of their ratio to the channels' `mean` and `std`.
+
+    asinh is a logarithm that turns linear near 0, here below a hundredth of the channel's values or within the noise
+    that takes them below 0. So it also holds for empty planes and signed values.
+    """
+    usual = np.clip(mean, -3 * std, 3 * std)  # the rest is an offset, such as a camera's, which would hide all ratios
+    unit = np.maximum(np.hypot(usual, std) / 100, -least / 10)
+    unit = np.where(std > 0, unit, np.inf)[:, None]  # a constant channel has no scale
+    measured = np.column_stack([means - (mean - usual)[:, None], stds])
+    return np.arcsinh(measured / unit) - np.arcsinh(np.column_stack([*[usual] * len(WINDOWS), std]) / unit)
+
+
+def _clip_hot_pixels(planes: np.ndarray) -> bool:
+    """Clip lone pixels that stand further above a plane's brightest structure than that does above its darkest row.
+
+    A structure is two pixels side by side, or a value that several rows reach. Returns whether any were clipped.
+    """
+    peaks = np.fmax.reduce(planes, axis=2)  # (C, H)
+    darkest = np.fmin.reduce(peaks, axis=1)
+    peaks, each = np.fmax(peaks, darkest[:, None]), np.arange(len(planes))[:, None]  # a row may be all missing
+    brightest = peaks.argsort()[:, -(HOT_ROWS + planes.shape[1] // 32) :]  # only these rows can hold any
+    rows = planes[each, brightest]
+    pairs = np.fmax.reduce(np.minimum(rows[..., 1:], rows[..., :-1]), axis=(1, 2), initial=-np.inf)
+    limits = (2 * np.fmax(peaks[each[:, 0], brightest[:, 0]], pairs) - darkest)[:, None, None]
+    planes[each, brightest] = np.minimum(rows, limits)
+    return bool((rows > limits).any())
+
+
+def _centre(side: int, part: int) -> slice:
+    margin = (side - max(1, side // part)) // 2
+    return slice(margin, side - margin)
+
+
+def _means(planes: np.ndarray, missing: np.ndarray | None) -> np.ndarray:
+    return _sums(planes if missing is None else np.where(missing, 0, planes)) / _counts(planes, missing)
+
+
+def _counts(planes: np.ndarray, missing: np.ndarray | None) -> np.ndarray | int:
+    return planes[0].size if missing is None else np.maximum(planes[0].size - missing.sum(axis=(1, 2)), 1)
+
+
+def _sums(planes: np.ndarray) -> np.ndarray:
+    """Rows in float32, which is several times as fast, and their totals in float64."""
+    with np.errstate(invalid="ignore"):  # infinities of both signs
+        return np.einsum("chw->ch", planes).sum(axis=1, dtype=np.float64)
+
+
+def _squares(planes: np.ndarray) -> np.ndarray:
+    squares = np.einsum("chw,chw->ch", planes, planes).sum(axis=1, dtype=np.float64)
+    if (lost := ~((squares > LEAST_SQUARES) & (squares < math.inf))).any():
+        squares[lost] = np.einsum("chw,chw->c", planes[lost], planes[lost], dtype=np.float64)
+    return squares

@@ -202,6 +202,16 @@ class Source:
             shard is not None and _read_index(self._index(shard), shard, ["label"])["label"].null_count < shard.samples
         )
 
+    def nodata(self) -> float | None:
+        """The value that marks missing pixels, judged by one shard. None if it has several, or one that is a valid
+        value in some of its images."""
+        marks = self._locations(0)["nodata"]
+        values = np.unique(marks[np.isfinite(marks)])
+        if len(values) != 1:
+            return None
+        never_valid = not any(channel.min <= values[0] <= channel.max for channel in self.manifest.channels)
+        return float(values[0]) if never_valid or (marks == values[0]).all() else None
+
     def keeping(self, shards: int) -> Self:
         """The same source, for a reader that needs the index of only so many shards at a time."""
         narrowed = copy.copy(self)

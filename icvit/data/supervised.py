@@ -5,6 +5,7 @@ differs between images is drawn within their group. Neither depends on how the b
 """
 
 import itertools
+import math
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -15,6 +16,7 @@ import torch
 from torch import Tensor
 
 from icvit.data.distortions import DistortConfig, Distortions, draw_distortions
+from icvit.data.images import fit_square
 from icvit.data.labels import TrainLabels
 from icvit.data.loader import TrainingSamples, concatenate, pad_and_stack
 from icvit.data.mixing import MixConfig, Mixes, draw_mixes
@@ -55,10 +57,10 @@ class MaskingConfig:
 
 @dataclass
 class ViewConfig(AugmentConfig):
-    """By default: flips and quarter turns of the largest square, at the scale and intensity that evaluation sees."""
+    """By default: flips and quarter turns of the image, at the scale and intensity that evaluation sees."""
 
     area: tuple[float, float] = (1.0, 1.0)  # in a crop; smaller ones blur texture and hide an object's size
-    area_of: Literal["square", "image"] = "square"  # the largest square, as in evaluation, or the whole image
+    area_of: Literal["square", "image"] = "square"  # with data.fit=crop: the largest square, or the whole image
     aspect: tuple[float, float] = (1.0, 1.0)
     blur: float = 0.0  # chance
     jitter: float = 0.0
@@ -92,6 +94,7 @@ class SourceBatch(NamedTuple):
     channels: Tensor  # (C,), places among the source's channels
     diverse: DiverseDraw | None
     shown: Tensor
+    levels: Tensor  # (b, C, L): how bright each plane was
     targets: Tensor  # (b,) classes of the source, or (b, classes) of 0 and 1
     views: Views
     distortions: Distortions
@@ -116,6 +119,7 @@ class SupervisedBatches:
     patches: int
     drop_rates: list[float]
     sum_sources: bool  # the loss is the sum of the sources' means, and not one mean
+    pad: bool  # an image that is not square becomes one, as in evaluation
 
     def __call__(self, step: int) -> list[list[SourceBatch]]:
         size = self.layout.batch_size
@@ -166,16 +170,18 @@ class SupervisedBatches:
 
     def _draw(
         self, rng: np.random.Generator, samples: list[Sample], plan: Plan
-    ) -> tuple[Sequence[np.ndarray], tuple[Tensor, Views, Distortions, Tensor, Tensor, Mixes]]:
-        """The planes of one source's samples in a group, and the last six fields of their `SourceBatch`."""
-        read = [self.samples.read(sample, plan.channels.tolist(), self.image_size) for sample in samples]
-        planes, zeros = [image for image, _ in read], np.stack([zero for _, zero in read])
+    ) -> tuple[Sequence[np.ndarray], tuple[Tensor, Tensor, Views, Distortions, Tensor, Tensor, Mixes]]:
+        """The planes of one source's samples in a group, and the last seven fields of their `SourceBatch`."""
+        read = (self.samples.read(sample, plan.channels.tolist(), self.image_size) for sample in samples)
+        planes, scaled = zip(*((self._padded(image), scaled) for image, scaled in read), strict=True)
+        zeros, _, levels = map(np.stack, zip(*scaled, strict=True))
         sizes = np.array([image.shape[1:] for image in planes])
         positions = np.broadcast_to(np.arange(self.patches), (len(samples), 1, self.patches))
         if plan.shown_patches < self.patches:
             keys = rng.random((len(samples), 1 if self.masking.shared else len(plan.shown), self.patches))
             positions = np.sort(keys.argsort()[..., : plan.shown_patches])
         return planes, (
+            torch.from_numpy(levels),
             torch.from_numpy(self.labels[samples[0].source].of(samples)),
             draw_views(
                 rng,
@@ -191,3 +197,10 @@ class SupervisedBatches:
             torch.tensor(positions),
             draw_mixes(rng, len(samples), self.image_size, self.mix),
         )
+
+    def _padded(self, image: np.ndarray) -> np.ndarray:
+        """No larger than the smallest crop needs, so that a long strip does not become a huge square."""
+        if not self.pad or image.shape[1] == image.shape[2]:
+            return image
+        side = round(self.image_size / math.sqrt(self.augment.area[0]))
+        return fit_square(torch.from_numpy(image)[None], side, "pad", "bicubic")[0].numpy()

@@ -17,7 +17,7 @@ Metric = Literal["cosine", "l2"]
 class InputConfig:
     size: int | None = None  # side in pixels; null is the size that the model was trained at
     max_size: int | None = None  # a cap on that default, which finetuned models ignore
-    fit: Fit = "crop"  # resize the short side and take the centre, or squeeze the whole image into the square
+    fit: Fit | None = None  # pad to a square, crop the central one, or squeeze; null is the weights' data.fit
     interpolation: Interpolation = "bicubic"  # of resizing, which is antialiased
 
 
@@ -26,6 +26,7 @@ class FeatureConfig:
     blocks: int = 1  # the cls tokens of this many last blocks
     mean_patch: bool = True  # and the last block's mean patch token
     channels: Literal["concat", "mean"] = "concat"  # how the channels' features are joined
+    levels: bool = True  # append how bright each plane is, for weights that were trained with data.normalize=levels
 
     def __post_init__(self) -> None:
         require(self.blocks >= 1, f"features.blocks must be at least 1, got {self.blocks}.")
@@ -69,7 +70,7 @@ class LinearConfig:
     rates: list[float] = field(
         default_factory=lambda: [1e-5, 2e-5, 5e-5, 1e-4, 2e-4, 5e-4, 1e-3, 2e-3, 5e-3, 0.01, 0.02, 0.05, 0.1]
     )
-    features: Literal["grid", "fixed"] = "grid"  # 1 or 4 blocks, with or without the mean patch; or as `features` says
+    features: Literal["grid", "fixed"] = "grid"  # choose the blocks, mean patch and levels; or as `features` says
     steps: int | None = None  # null is 40 epochs, within 300 to 12,500 steps
     batch_size: int = 128  # rows of features in a probe's step
     penalty: float = 30.0  # L2, against the summed loss (scikit-learn's 1 / C), so it fades as the rows grow many

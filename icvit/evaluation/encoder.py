@@ -1,51 +1,28 @@
-"""A frozen model applied to the images of one source."""
+"""A frozen model applied to the rows of one source."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from dataclasses import dataclass
 
 import numpy as np
 import pyarrow as pa
 import torch
-from torch import Tensor
 
 from icvit import distributed, hardware
-from icvit.data.images import Images
+from icvit.data.images import Inputs, Preprocessing, batch_slices
+from icvit.data.loader import stream
 from icvit.data.shards import Channel, Source
-from icvit.errors import require
-from icvit.evaluation.config import EmbedConfig, FeatureConfig
+from icvit.evaluation.config import EmbedConfig
+from icvit.evaluation.inference import Inference, Outputs
 from icvit.models.channel_vit import ChannelViT
-from icvit.models.config import ViTConfig
 from icvit.models.vit import ViT
 from icvit.weights.description import Description
 
-# `features` (n, G, F), where G is 1 or the number of channels. From a finetuned model also `logits` (n, classes), and
-# `channel_weights` (n, C) where its pooling has them.
-Outputs = dict[str, Tensor]
-Forward = Callable[[Tensor], Outputs]
+Forward = Callable[[Inputs], Outputs]
 
-CPU_BATCH_VALUES = 2**21  # of tokens times width; larger batches fall out of the cache and run slower
+MAX_ROWS, MAX_VALUES = 4096, 2**25  # of the features that are held at a time, and lost to an interruption
 
 
-class Pace:
-    """How `count` images of `planes` channels go through a frozen model: batch size, precision and compiler."""
-
-    def __init__(
-        self, config: EmbedConfig, backbone: ViTConfig, device: torch.device, count: int, planes: int, tokens: int
-    ) -> None:
-        self.device, self.precision = device, hardware.pick_precision(config.precision, device)
-        self.compiled = hardware.should_compile(config.compile, device, count * planes * backbone.flop(tokens))
-        self.batch_size = config.batch_size
-        if device.type == "cpu":
-            hardware.keep_freed_memory()
-            self.batch_size = min(self.batch_size, max(1, CPU_BATCH_VALUES // (planes * tokens * backbone.width)))
-
-    @contextmanager
-    def computing(self) -> Iterator[None]:
-        with torch.no_grad(), hardware.autocast(self.device, self.precision), hardware.compiling(self.compiled):
-            yield
-
-
-class Encoder:
+class Encoder(Inference):
     def __init__(
         self,
         model: ViT | ChannelViT,
@@ -55,38 +32,10 @@ class Encoder:
         statistics: Sequence[Channel] | None,
         config: EmbedConfig,
         trained_source: int = 0,
+        nodata: float | None = None,
     ) -> None:
-        """For a finetuned model, `trained_source` says whose channel embeddings and classes apply."""
-        self.trained_source = trained_source
-        self.classes = description.sources[trained_source].classes if description.finetuned else []
-        self.multi_label = bool(description.finetuned and description.finetuned.classifier.multi_label)
-        self.model, self.description, self.source, self.config = model, description, source, config
-        self.channels, self.statistics = list(channels), statistics
-        self.device = next(model.parameters()).device
-        self.precision = hardware.pick_precision(config.precision, self.device)
-        backbone = description.backbone
-        cap = None if description.finetuned else config.input.max_size
-        self.size = config.input.size or min(backbone.image_size, cap or backbone.image_size)
-        self.tokens = backbone.grid(self.size, "input.size") ** 2 + 1
-        require(config.features.blocks <= backbone.depth, f"features.blocks can be at most {backbone.depth}.")
-        if backbone.in_channels > 1:
-            known = description.sources[0].channel_names
-            unknown = [name for name in channels if name not in known]
-            require(not unknown, f"This early-fusion model reads {', '.join(known)}, and not {', '.join(unknown)}.")
-            self.slots = [known.index(name) for name in channels]
-
-    def __call__(self, images: Tensor, features: FeatureConfig | None = None) -> Outputs:
-        """Standardised (B, C, H, W) -> outputs, with other `features` than the config's if given."""
-        if isinstance(self.model, ChannelViT):
-            pooled, logits = self.model(
-                images, self.model.ids_of(self.trained_source, self.channels), self.trained_source
-            )
-            weights = {} if pooled.channel_weights is None else {"channel_weights": pooled.channel_weights}
-            return {"features": pooled.feature[:, None], "logits": logits, **weights}
-        if (slots := self.description.backbone.in_channels) > 1:
-            images = fill_absent_channels(images, self.slots, slots)
-        features = features or self.config.features
-        return {"features": self.model.features(images, features.blocks, features.mean_patch)}
+        super().__init__(model, description, channels, statistics, config, trained_source, nodata)
+        self.source = source
 
     def run(
         self, rows: pa.Table, advance: Callable[[int], None] | None = None, forward: Forward | None = None
@@ -104,40 +53,47 @@ class Encoder:
 
     def batches(self, rows: pa.Table, forward: Forward | None = None) -> Iterator[Outputs]:
         """The outputs for `rows`, batch by batch, on the device. `forward` takes the place of calling the encoder."""
-        config, backbone, planes = self.config, self.description.backbone, len(self.channels)
-        images = Images(
-            self.source,
-            np.column_stack([rows["shard"], rows["slot"]]),
-            self.source.channel_indices(self.channels),
-            self.statistics,
-            self.size,
-            config.input.fit,
-            config.input.interpolation,
-            self.description.normalize == "exposure",
-        )
-        pace = Pace(config, backbone, self.device, len(rows), planes, self.tokens)
-        for batch in images.batches(pace.batch_size, hardware.pick_workers(config.workers, self.device), self.device):
-            with pace.computing():
-                outputs = (forward or self)(batch.to(hardware.weight_dtype(self.precision)))
+        planes, places = len(self.channels), np.column_stack([rows["shard"], rows["slot"]])
+        pixels = planes * np.multiply(rows["height"], rows["width"], dtype=np.int64)
+        batches = [places[part] for part in batch_slices(pixels.tolist(), self.batch_size(planes))]
+        read = _Read(self.source, batches, self.source.channel_indices(self.channels), self.preprocessing)
+        workers = hardware.pick_workers(self.config.workers, self.device)
+        for stacks in stream(read, range(len(batches)), workers, self.device):
+            inputs = self.inputs(stacks)
+            with self.computing(len(rows) * planes):
+                outputs = (forward or self)(inputs)
             yield {name: values.float() for name, values in outputs.items()}
+
+    def rows_at_a_time(self, blocks: int, apart: bool) -> int:
+        """For features from so many `blocks`, with the channels `apart` or averaged."""
+        groups = len(self.channels) if apart and not self.description.finetuned else 1
+        return int(np.clip(MAX_VALUES // (groups * (blocks + 2) * self.description.backbone.width), 1, MAX_ROWS))
 
     def narrowed(self, places: Sequence[int]) -> "Encoder":
         """The same model on some of its channels."""
-        channels, statistics = (
-            [self.channels[n] for n in places],
-            self.statistics and [self.statistics[n] for n in places],
-        )
+        channels = [self.channels[n] for n in places]
+        statistics = self.statistics and [self.statistics[n] for n in places]
         return Encoder(
-            self.model, self.description, self.source, channels, statistics, self.config, self.trained_source
+            self.model,
+            self.description,
+            self.source,
+            channels,
+            statistics,
+            self.config,
+            self.trained_source,
+            self.nodata,
         )
 
-    def join_channels(self, features: Tensor) -> Tensor:
-        """(n, G, F) -> (n, G * F), or (n, F) for their mean."""
-        return features.mean(dim=1) if self.config.features.channels == "mean" else features.flatten(1)
 
+@dataclass
+class _Read:
+    """Gives a batch by its number, scaled. Loader workers get this, and not the model."""
 
-def fill_absent_channels(images: Tensor, slots: Sequence[int], count: int) -> Tensor:
-    """For early fusion: (B, k, H, W) -> (B, count, H, W). Absent channels are 0, and the others make up for them."""
-    filled = images.new_zeros(len(images), count, *images.shape[2:])
-    filled[:, slots] = images * (count / len(slots))
-    return filled
+    source: Source
+    batches: Sequence[np.ndarray]  # (n, 2) each: shard and slot
+    channels: Sequence[int]
+    preprocessing: Preprocessing
+
+    def __call__(self, number: int) -> list[Inputs]:
+        places = self.batches[number].tolist()
+        return self.preprocessing.scale([self.source.read_valid(shard, slot, self.channels) for shard, slot in places])

@@ -19,7 +19,6 @@ from icvit.evaluation.encoder import Encoder
 from icvit.files import cache_folder
 
 GRID_BLOCKS = 4  # DINOv2's probe reads the cls tokens of the last one or the last four blocks
-ROWS_PER_FILE = 4096
 SPARE_BYTES = 2**30  # the cache never takes the last of a disk
 DECIDING_CODE = (
     "models/*.py",
@@ -28,11 +27,12 @@ DECIDING_CODE = (
     "data/shards.py",
     "evaluation/encoder.py",
     "evaluation/features.py",
+    "evaluation/inference.py",
 )
 
 
 class Features:
-    """An image's features come in parts: the cls tokens of the last blocks, then the mean patch token.
+    """An image's features come in parts: the cls tokens of the last blocks, the mean patch token, the levels.
 
     Every part that any classifier reads is computed in the one pass. A finetuned model has a single part.
     """
@@ -49,50 +49,70 @@ class Features:
         """DINOv2's choices, narrowest first."""
         if self.encoder.description.finetuned:
             return [self.asked]
-        depths = sorted({1, self.grid_blocks})
-        return [replace(self.asked, blocks=blocks, mean_patch=patch) for blocks in depths for patch in (False, True)]
+        extras = [(False, False), (True, False), *([(True, True)] if self._has_levels(self.asked) else [])]
+        return [
+            replace(self.asked, blocks=blocks, mean_patch=patch, levels=levels)
+            for blocks in sorted({1, self.grid_blocks})
+            for patch, levels in extras
+        ]
 
-    def parts(self, choice: FeatureConfig) -> slice:
+    def parts(self, choice: FeatureConfig) -> list[int]:
         if self.encoder.description.finetuned:
-            return slice(0, 1)
-        return slice(self.blocks - choice.blocks, self.blocks + choice.mean_patch)
+            return [0]
+        tokens = range(self.blocks - choice.blocks, self.blocks + choice.mean_patch)
+        return [*tokens, *([self.blocks + 1] if self._has_levels(choice) else [])]
+
+    def columns(self, choice: FeatureConfig, whole: FeatureConfig, width: int) -> slice:
+        """Where a choice of the grid lies among the `width` columns of the `whole`."""
+        inner, outer = self.parts(choice), self.parts(whole)
+        start, per_part = outer.index(inner[0]), width // len(outer)
+        return slice(start * per_part, (start + len(inner)) * per_part)
+
+    def _has_levels(self, choice: FeatureConfig) -> bool:
+        return self.encoder.appends_levels and choice.levels
 
     def joined(self, splits: Sequence[str], choice: FeatureConfig) -> Tensor:
         """(n, F): part after part, each with its channels side by side or averaged."""
-        parts, mean = self.parts(choice), choice.channels == "mean"
-        return self.read(splits, lambda every: (every[:, parts].mean(dim=2) if mean else every[:, parts]).flatten(1))
+        parts = self.parts(choice)
+        return self.read(splits, lambda every: every[:, parts].flatten(1), apart=choice.channels == "concat")
 
-    def read(self, splits: Sequence[str], reduce: Callable[[Tensor], Tensor]) -> Tensor:
-        """A row for each row of the splits, in order. `reduce` keeps what is wanted of (n, parts, channels, D)."""
-        source = self.encoder.source
+    def read(self, splits: Sequence[str], reduce: Callable[[Tensor], Tensor], apart: bool = True) -> Tensor:
+        """A row for each row of the splits, in order. `reduce` keeps what is wanted of (n, parts, channels, D).
+
+        Unless the channels are kept `apart`, it is given their mean as the only one.
+        """
+        source, count = self.encoder.source, self.encoder.rows_at_a_time(self.blocks, apart=True)
+        every = FeatureConfig(self.blocks)
+        if not apart and source.count() > count:  # a small set's channels are cached apart, to serve both ways
+            every, count = replace(every, channels="mean"), self.encoder.rows_at_a_time(self.blocks, apart=False)
         total, done, kept = sum(map(source.count, splits)), 0, None
         with progress(f"Embedding {source.name}", total) as advance:
             for rows in map(source.table, splits):
-                for start in range(0, len(rows), ROWS_PER_FILE):
-                    some = reduce(self._cached(rows.slice(start, ROWS_PER_FILE), advance))
+                for start in range(0, len(rows), count):
+                    some = self._cached(rows.slice(start, count), every, advance)
+                    some = reduce(some if apart else some.mean(dim=2, keepdim=True))
                     kept = some.new_empty(total, *some.shape[1:]) if kept is None else kept
                     kept[done : done + len(some)] = some
                     done += len(some)
         assert kept is not None and done == total
         return kept
 
-    def _cached(self, rows: pa.Table, advance: Callable[[int], None]) -> Tensor:
+    def _cached(self, rows: pa.Table, every: FeatureConfig, advance: Callable[[int], None]) -> Tensor:
         if self.weights_fingerprint is None:
-            return self._compute(rows, advance)
-        path = cache_folder() / "features" / f"{self._key(rows)}.safetensors"
+            return self._compute(rows, every, advance)
+        path = cache_folder() / "features" / f"{self._key(rows, every)}.safetensors"
         features = _load(path)
         # Processes compute together, so they must agree, and those on another machine may not see the file.
         if distributed.total(torch.tensor(int(features is None), device=self.encoder.device)) or features is None:
-            features = self._compute(rows, advance)
+            features = self._compute(rows, every, advance)
             if distributed.rank() == 0 and not _save(path, features):
                 _warn_once(path.parent)
         else:
             advance(len(rows))
         return features
 
-    def _compute(self, rows: pa.Table, advance: Callable[[int], None]) -> Tensor:
-        every = FeatureConfig(self.blocks, mean_patch=True)
-        features = self.encoder.run(rows, advance, lambda images: self.encoder(images, every))["features"]
+    def _compute(self, rows: pa.Table, every: FeatureConfig, advance: Callable[[int], None]) -> Tensor:
+        features = self.encoder.run(rows, advance, lambda inputs: self.encoder(inputs, every))["features"]
         if not (finite := features.isfinite().flatten(1).all(dim=1)).all():
             first = rows["id"][int(finite.int().argmin())]
             raise UserError(
@@ -100,14 +120,13 @@ class Features:
             )
         return features.unflatten(2, (-1, self.width)).transpose(1, 2).contiguous()
 
-    def _key(self, rows: pa.Table) -> str:
+    def _key(self, rows: pa.Table, every: FeatureConfig) -> str:
         """Of everything that decides the numbers."""
-        encoder, shaping = self.encoder, self.encoder.config.input
-        model = self.weights_fingerprint, encoder.trained_source, self.blocks
-        data = encoder.source.fingerprint, rows["row"].to_pylist(), encoder.channels, encoder.statistics
-        inputs = encoder.size, shaping.fit, shaping.interpolation
+        encoder = self.encoder
+        model = self.weights_fingerprint, encoder.trained_source, every
+        data = encoder.source.fingerprint, rows["row"].to_pylist(), encoder.channels, encoder.preprocessing
         arithmetic = encoder.precision, encoder.device.type, torch.__version__, _code_digest()
-        return hashlib.sha256(ascii((model, data, inputs, arithmetic)).encode()).hexdigest()[:32]
+        return hashlib.sha256(ascii((model, data, arithmetic)).encode()).hexdigest()[:32]
 
 
 @cache

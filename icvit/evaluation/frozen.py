@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from icvit.evaluation.config import EvalConfig, FeatureConfig, Split
+from icvit.evaluation.config import EvalConfig, Split
 from icvit.evaluation.details import detailed_scores
 from icvit.evaluation.features import Features
 from icvit.evaluation.knn import knn_predict_each
@@ -38,7 +38,7 @@ def linear(features: Features, split: Split, config: EvalConfig) -> dict[str, An
     problem = pose(features.encoder.source, split, config, chooses=True)
     choices = features.grid() if config.linear.features == "grid" else [config.features]
     joined = features.joined(problem.splits, choices[-1])  # the widest holds the others
-    columns = [_columns(features, choice, choices[-1], joined.shape[1]) for choice in choices]
+    columns = [features.columns(choice, choices[-1], joined.shape[1]) for choice in choices]
     probes = Probes(joined, problem.labels, len(problem.classes), config.linear, config.seed, features.encoder.device)
 
     def predict(partitions: Sequence[Partition]) -> tuple[Tensor, list[dict[str, Any]]]:
@@ -57,13 +57,6 @@ def linear(features: Features, split: Split, config: EvalConfig) -> dict[str, An
 def describe(problem: Problem, predictions: Tensor, seed: int) -> dict[str, Any]:
     groups = problem.rows["group"].take(problem.scored)
     return detailed_scores(predictions, problem.labels[problem.scored], problem.classes, groups, seed)
-
-
-def _columns(features: Features, choice: FeatureConfig, whole: FeatureConfig, width: int) -> slice:
-    """Where a choice lies among the `width` columns of the `whole`."""
-    inner, outer = features.parts(choice), features.parts(whole)
-    per_part = width // (outer.stop - outer.start)
-    return slice((inner.start - outer.start) * per_part, (inner.stop - outer.start) * per_part)
 
 
 def _few_shot(problem: Problem, predict: Callable[[list[Partition]], Tensor], config: EvalConfig) -> dict[str, Any]:

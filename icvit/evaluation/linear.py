@@ -4,6 +4,7 @@ Unlike DINOv2's, it standardises the features, starts from zero and has a small 
 rates fits any encoder, and sets of a few hundred images do not overfit.
 """
 
+import itertools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -24,6 +25,7 @@ EPOCHS, MIN_STEPS, MAX_STEPS = 40, 300, 12_500
 MOMENTUM = 0.9
 BASE_BATCH = 256
 ROWS_AT_A_TIME = 1024
+MAX_WEIGHTS = 2**25  # of the heads that train together; with their velocities, 256 MB
 
 
 class Head(NamedTuple):
@@ -51,15 +53,34 @@ class Probes:
         return grid.predict(self.features, partition.scored)[best], head
 
     def choose(self, partition: Partition, choices: Sequence[slice], measure: str) -> tuple["Grid", int]:
-        """The trained heads and the number of the best. A tie goes to the fewer features and the lower rate."""
-        grid = self.fit(np.setdiff1d(partition.train, partition.validation), choices)
-        truth = self.labels[partition.validation]
-        scores = [score(predicted, truth) for predicted in grid.predict(self.features, partition.validation)]
-        return grid, max(range(len(scores)), key=lambda head: (scores[head][measure], scores[head]["accuracy"]))
+        """Trained heads, and the number of the best among them. A tie goes to fewer features and a lower rate."""
+        train, truth = np.setdiff1d(partition.train, partition.validation), self.labels[partition.validation]
+
+        def best_of(columns: Sequence[slice], rates: list[float]) -> tuple[tuple[float, float], Grid, int]:
+            grid = self._at(rates).fit(train, columns)
+            scores = [score(predicted, truth) for predicted in grid.predict(self.features, partition.validation)]
+            ranks = [(each[measure], each["accuracy"]) for each in scores]
+            return max(ranks), grid, ranks.index(max(ranks))
+
+        return max(itertools.starmap(best_of, self._parts(choices)), key=lambda found: found[0])[1:]
+
+    def _parts(self, choices: Sequence[slice]) -> list[tuple[Sequence[slice], list[float]]]:
+        """The grid as choices and rates that fit in memory together. Heads do not affect each other."""
+        rates, sizes = sorted(self.config.rates), [self.classes * len(self.features[0, each]) for each in choices]
+        if sum(sizes) * len(rates) <= MAX_WEIGHTS:
+            return [(choices, rates)]
+        counts = [max(1, MAX_WEIGHTS // size) for size in sizes]
+        return [
+            ([columns], rates[start : start + count])
+            for columns, count in zip(choices, counts, strict=True)
+            for start in range(0, len(rates), count)
+        ]
+
+    def _at(self, rates: list[float]) -> "Probes":
+        return replace(self, config=replace(self.config, rates=rates))
 
     def predict_with(self, head: Head, train: np.ndarray, scored: np.ndarray) -> Tensor:
-        alone = replace(self, config=replace(self.config, rates=[head.rate]))
-        return alone.fit(train, [head.columns]).predict(self.features, scored)[0]
+        return self._at([head.rate]).fit(train, [head.columns]).predict(self.features, scored)[0]
 
     def fit(self, rows: np.ndarray, choices: Sequence[slice]) -> "Grid":
         config = self.config

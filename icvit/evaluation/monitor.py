@@ -53,7 +53,7 @@ class KnnMonitor:
 
 def _examples(encoder: Encoder, rows: pa.Table, classes: list[str]) -> tuple[Tensor, Tensor]:
     """Features (n, F) and class numbers (n,)."""
-    name, features = encoder.source.name, encoder.join_channels(encoder.run(rows)["features"])
+    name, features = encoder.source.name, encoder.run(rows)["features"].flatten(1)
     require(features.isfinite().all(), f"The features of {name} are not all finite. Try precision=fp32.")
     return features, torch.from_numpy(class_numbers(rows, classes, name))
 

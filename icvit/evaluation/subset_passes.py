@@ -16,12 +16,16 @@ Subset = tuple[int, ...]  # places among the channels
 SUBSETS_AT_A_TIME = 16
 
 
-def logits_on_subsets(model: ChannelViT, images: Tensor, ids: Tensor, source: int, subsets: Sequence[Subset]) -> Tensor:
+def logits_on_subsets(
+    model: ChannelViT, images: Tensor, ids: Tensor, source: int, subsets: Sequence[Subset], levels: Tensor | None = None
+) -> Tensor:
     """(B, C, H, W) -> (B, subsets, classes). A DC-ViT's first blocks see each channel alone, so they run once."""
     encoder, backbone = model.config.encoder, model.backbone
+    levels = images.new_zeros(*images.shape[:2], 0) if levels is None else levels
     if not encoder.dsa:
-        return torch.stack([model(images[:, subset], ids[list(subset)], source)[1] for subset in subsets], dim=1)
-    patches = model.project(images, ids, source) + model.embeddings(images, ids)
+        each = [model(images[:, subset], ids[list(subset)], source, levels[:, subset])[1] for subset in subsets]
+        return torch.stack(each, dim=1)
+    patches = model.embed(images, ids, source, levels)
     if model.memory_tokens is not None:
         patches = torch.cat([model.memory_tokens.expand(*patches.shape[:2], -1, -1), patches], dim=2)
     shared, blocks = backbone.prepend(patches), list(backbone.blocks)

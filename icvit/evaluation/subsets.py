@@ -12,12 +12,14 @@ from einops import rearrange
 from torch import Tensor
 
 from icvit.console import progress, say
+from icvit.data.images import Inputs
 from icvit.evaluation.accuracy import predictions_of, rows_to_score, truth_of
 from icvit.evaluation.config import EvalConfig, KnnConfig, Split
 from icvit.evaluation.details import detailed_scores
-from icvit.evaluation.encoder import Encoder, Outputs
+from icvit.evaluation.encoder import Encoder
 from icvit.evaluation.features import Features
 from icvit.evaluation.frozen import describe
+from icvit.evaluation.inference import Outputs
 from icvit.evaluation.knn import knn_predict
 from icvit.evaluation.metrics import main_measure, score
 from icvit.evaluation.partitions import Problem, pose, regrouped
@@ -37,7 +39,7 @@ def subsets(features: Features, split: Split, config: EvalConfig) -> dict[str, A
         rows = regrouped(rows_to_score(encoder, split), config.group, encoder.source.name)
         truth = truth_of(encoder, rows)
         with progress(f"Classifying {encoder.source.name}", len(rows)) as advance:
-            outputs = encoder.run(rows, advance, lambda images: _classify(encoder, images, chosen))
+            outputs = encoder.run(rows, advance, lambda inputs: _classify(encoder, inputs, chosen))
         predictions = outputs["predictions"].transpose(0, 1).to(torch.float32 if encoder.multi_label else torch.int64)
         full = detailed_scores(predictions[-1], truth, encoder.classes, rows["group"], config.seed)
     else:
@@ -88,10 +90,11 @@ def _draw(channels: int, size: int, count: int, rng: np.random.Generator) -> lis
     return sorted(drawn)
 
 
-def _classify(encoder: Encoder, images: Tensor, chosen: Sequence[Subset]) -> Outputs:
-    model, source = encoder.model, encoder.trained_source
-    assert isinstance(model, ChannelViT)
-    logits = logits_on_subsets(model, images, model.ids_of(source, encoder.channels), source, chosen)
+def _classify(encoder: Encoder, inputs: Inputs, chosen: Sequence[Subset]) -> Outputs:
+    assert isinstance(encoder.model, ChannelViT)
+    logits = logits_on_subsets(
+        encoder.model, inputs.planes, encoder.ids(), encoder.trained_source, chosen, inputs.levels
+    )
     return {"predictions": predictions_of(encoder, logits)}
 
 

@@ -8,21 +8,19 @@ from typing import Any
 
 from icvit import __version__
 from icvit.exporting import to_onnx
+from icvit.exporting.card_code import card_code
 from icvit.training.run import Run
 from icvit.weights.description import Description
-from icvit.weights.sidecar import SIDECAR
 from icvit.weights.store import Weights
 
-PER_IMAGE = 'stats="per-image"'
-BY_DATASET = f"""\
-channels = json.loads(pathlib.Path(FOLDER, "{SIDECAR}").read_bytes())["description"]["sources"][0]["channels"]
-mean, std = (numpy.array([channel[key] for channel in channels])[:, None, None] for key in ("mean", "std"))"""
-BY_IMAGE = "mean, std = raw.mean(axis=(2, 3), keepdims=True), raw.std(axis=(2, 3), keepdims=True)"
-BY_OWN_DATA = "mean, std = raw.mean(axis=(0, 2, 3), keepdims=True), raw.std(axis=(0, 2, 3), keepdims=True)"
-EQUAL_EXPOSURE = """\
-own = numpy.sqrt(numpy.square(raw, dtype=float).mean(axis=(2, 3), keepdims=True))
-raw = raw * numpy.hypot(mean, std) / numpy.where(own > 0, own, 1)"""
-SCALE = "images = ((raw - mean) / numpy.where(std > 0, std, 1)).astype(numpy.float32)"
+SCALINGS = {
+    "levels": "Clip hot pixels, centre each plane, and divide it by the geometric mean of its standard deviation and "
+    "its root mean square. Its levels say how bright it was, against its channel's training statistics.",
+    "exposure": "Multiply each plane so that its root mean square is its channel's, sqrt(mean² + std²). Z-score it "
+    "with that channel's mean and standard deviation over the training pixels.",
+    "dataset": "Z-score each plane with its channel's mean and standard deviation over the training pixels.",
+    "per-image": "Z-score each plane with its own mean and standard deviation.",
+}
 
 
 def model_card(weights: Weights, library: str, usage: str, scores: Sequence[dict[str, Any]]) -> str:
@@ -38,9 +36,9 @@ def model_card(weights: Weights, library: str, usage: str, scores: Sequence[dict
         f"{vit.patch_size} px patches. Exported by icvit {__version__}, with the fingerprint `{weights.fingerprint}`. "
         "The terms of its training data, and of any weights that it started from, may limit its use.",
         "## Use",
-        f"`FOLDER` is this folder, and `raw` is a NumPy array (B, C, {vit.image_size}, {vit.image_size}) in stored "
-        "units" + (f", with the channels of {_text(description.sources[0].name)}." if description.sources else "."),
-        f"```python\n{_code(description, library, usage)}\n```",
+        "`FOLDER` is this folder, and `raw` is a NumPy array (B, C, H, W) in stored units"
+        + (f", with the channels of {_text(description.sources[0].name)}." if description.sources else "."),
+        f"```python\n{card_code(description, library, usage)}\n```",
         "## Preprocessing",
         _preprocessing(description),
         "## Data",
@@ -53,25 +51,13 @@ def model_card(weights: Weights, library: str, usage: str, scores: Sequence[dict
     return "\n\n".join(sections) + "\n"
 
 
-def _code(description: Description, library: str, usage: str) -> str:
-    if library == "icvit":
-        return usage.format(choice=f"source={description.sources[0].name!r}" if description.sources else PER_IMAGE)
-    vit = description.backbone
-    moments = BY_IMAGE if description.normalize == "per-image" else BY_DATASET if description.sources else BY_OWN_DATA
-    moments += f"\n{EQUAL_EXPOSURE}" if description.normalize == "exposure" else ""
-    planes = f"planes = images.reshape(-1, {vit.in_channels}, {vit.image_size}, {vit.image_size})"
-    lines = ["import json, numpy, pathlib", "", moments, SCALE, *([] if description.finetuned else [planes])]
-    return "\n".join([*lines, "", usage])
-
-
 def _preprocessing(description: Description) -> str:
-    by = "each image's own" if description.normalize == "per-image" else "that channel's, over the training pixels"
     alone = description.finetuned is None and description.backbone.in_channels == 1
-    exposure = "Multiply each plane so that its root mean square is its channel's, sqrt(mean² + std²). "
-    return (exposure if description.normalize == "exposure" else "") + (
-        f"Z-score each channel, with a mean and standard deviation that are {by}. Do not clip; missing pixels become "
-        f"0. Then resize the short side to {description.backbone.image_size} px (bicubic, antialiased) and take the "
-        "centre." + (" The model sees one channel at a time: join the channels' features yourself." if alone else "")
+    side, rest = ("long", "pad the other with zeros") if description.fit == "pad" else ("short", "take the centre")
+    return (
+        f"{SCALINGS[description.normalize]} Missing pixels become 0. Then resize the {side} side to "
+        f"{description.backbone.image_size} px (bicubic, antialiased) and {rest}."
+        + (" The model sees one channel at a time." if alone else "")
     )
 
 

@@ -8,7 +8,8 @@ import pyarrow as pa
 from icvit.data.labels import SEPARATOR
 from icvit.data.shards import USER_COLUMN_PREFIX
 from icvit.errors import require
-from icvit.evaluation.encoder import Encoder, Outputs
+from icvit.evaluation.encoder import Encoder
+from icvit.evaluation.inference import Outputs
 
 
 def metadata_columns(rows: pa.Table, taken: Container[str] = ()) -> dict[str, pa.ChunkedArray]:
@@ -44,7 +45,7 @@ def _prediction_columns(encoder: Encoder, outputs: Outputs) -> dict[str, pa.Arra
 
 
 def _feature_columns(encoder: Encoder, outputs: Outputs) -> dict[str, pa.Array]:
-    features = encoder.join_channels(outputs["features"])
+    features = outputs["features"].flatten(1)
     require(features.isfinite().all(), f"The features of {encoder.source.name} are not all finite. Try precision=fp32.")
     width = outputs["features"].shape[2]
     groups = encoder.channels if features.shape[1] == width * len(encoder.channels) else ["feature"]

@@ -5,53 +5,86 @@ import hashlib
 import itertools
 import json
 import shutil
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from icvit.errors import require
 from icvit.files import atomic
 
 RECORD_KEY = b"icvit"
 
+Record = dict[str, Any]
+
 
 class PartedTable:
-    def __init__(self, out: Path, record: dict[str, Any]) -> None:
-        """The `record` holds all that decides the rows. It names the parts' folder, so that two jobs never mix."""
-        self.out, self.record = out, json.dumps(record).encode()
-        self.folder = out.with_name(f".{out.name}.{hashlib.sha256(self.record).hexdigest()[:16]}.parts")
+    """Jobs that write one table at once need no lock: each has its own parts, and the first to finish wins."""
+
+    def __init__(self, out: Path, record: Record, deciding: Callable[[Record], Record], overwrite: bool) -> None:
+        """`deciding` gives what in a record decides the rows, by name. Two are `data` and `weights`."""
+        self.out, self.record, self.deciding = out, record, deciding
+        self.metadata = {RECORD_KEY: json.dumps(record).encode()}
+        self.folder = out.with_name(f".{out.name}.{hashlib.sha256(self.metadata[RECORD_KEY]).hexdigest()[:16]}.parts")
+        self.parts = list(itertools.takewhile(Path.exists, map(self._part, itertools.count())))
+        self.replaces = record_in(out) if overwrite else None
 
     def is_whole(self) -> bool:
-        return record_in(self.out) == self.record
+        """Refuses a file that this job may not replace."""
+        if not self.out.exists():
+            return False
+        found = record_in(self.out)
+        require(found, f"{self.out} exists and icvit did not write it. Choose another --out.")
+        theirs, ours = self.deciding(found), self.deciding(self.record)
+        changed = [f"{key}: {theirs.get(key)} -> {value}" for key, value in ours.items() if theirs.get(key) != value]
+        opening = f"{self.out} holds other features. Choose another --out, or replace it with --overwrite."
+        require(not changed or found == self.replaces, "\n  ".join([opening, *changed]))
+        return not changed
 
     def rows_done(self) -> int:
-        return sum(pq.read_metadata(part).num_rows for part in self._parts())
+        return sum(pq.read_metadata(part).num_rows for part in self.parts)
 
     def add(self, table: pa.Table) -> None:
-        with atomic(self._part(len(self._parts()))) as partial:
-            pq.write_table(table, partial, use_dictionary=False, compression="none", write_statistics=False)
+        self.parts.append(self._part(len(self.parts)))
+        if not self.is_whole():
+            with self._unless_overtaken(), atomic(self.parts[-1]) as partial:
+                table = table.replace_schema_metadata(self.metadata)
+                pq.write_table(table, partial, use_dictionary=False, compression="none", write_statistics=False)
 
     def finish(self) -> None:
-        """Join the parts, one in memory at a time. Then remove them, and any left by other settings."""
-        parts = self._parts()
-        schema = pq.read_schema(parts[0]).with_metadata({RECORD_KEY: self.record})
-        with atomic(self.out) as partial, pq.ParquetWriter(partial, schema, use_dictionary=False) as writer:
-            for part in parts:
-                writer.write_table(pq.ParquetFile(part).read())
+        """Join the parts, one in memory at a time. Then remove them, and earlier tries at the same data and weights."""
+        with self._unless_overtaken(), atomic(self.out) as partial:
+            schema = pq.read_schema(self.parts[0]).with_metadata(self.metadata)
+            with pq.ParquetWriter(partial, schema, use_dictionary=False) as writer:
+                for part in self.parts:
+                    writer.write_table(pq.ParquetFile(part).read())
+            self.is_whole()  # another job may have got there meanwhile
+        ours = self.deciding(self.record)
         for folder in self.out.parent.glob(f".{glob.escape(self.out.name)}.{'?' * 16}.parts"):
-            shutil.rmtree(folder)
+            found = record_in(folder / self._part(0).name)
+            same = found and all(self.deciding(found)[key] == ours[key] for key in ("data", "weights"))
+            if same or folder == self.folder:
+                shutil.rmtree(folder, ignore_errors=True)
 
-    def _parts(self) -> list[Path]:
-        return list(itertools.takewhile(Path.exists, map(self._part, itertools.count())))
+    @contextmanager
+    def _unless_overtaken(self) -> Iterator[None]:
+        """A job that finishes first removes this one's parts."""
+        try:
+            yield
+        except FileNotFoundError:
+            if not self.is_whole():
+                raise
 
     def _part(self, number: int) -> Path:
         return self.folder / f"{number:06d}.parquet"
 
 
-def record_in(path: Path) -> bytes | None:
-    """None unless icvit wrote this table."""
+def record_in(path: Path) -> Record:
+    """Empty unless icvit wrote this table."""
     try:
-        return (pq.read_schema(path).metadata or {}).get(RECORD_KEY)
-    except (pa.ArrowException, OSError):
-        return None
+        return dict(json.loads((pq.read_schema(path).metadata or {}).get(RECORD_KEY, b"{}")))
+    except (pa.ArrowException, OSError, ValueError):
+        return {}

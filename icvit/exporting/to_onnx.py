@@ -9,9 +9,11 @@ import torch
 from torch import Tensor, nn
 from torch.export import Dim
 
+from icvit.data.scaling import level_count
 from icvit.errors import require
 from icvit.models.channel_vit import ChannelViT
 from icvit.models.vit import ViT
+from icvit.weights.description import Description
 from icvit.weights.store import Weights
 
 USAGE = """\
@@ -25,7 +27,8 @@ import onnxruntime
 
 session = onnxruntime.InferenceSession(f"{FOLDER}/model.onnx")
 present = numpy.arange(images.shape[1], dtype=numpy.int64)  # or any of them, in any order
-features, logits = session.run(None, {"images": images[:, present], "channels": present})"""
+inputs = {"images": images[:, present], "channels": present}
+features, logits = session.run(None, inputs)"""
 
 MAX_INLINE_BYTES = 1.9e9  # a protobuf file ends at 2 GB
 
@@ -48,10 +51,15 @@ class _Finetuned(nn.Module):
         self.model, self.source = model, source
         self.register_buffer("ids", torch.tensor(list(model.channel_ids[source].values())))
 
-    def forward(self, images: Tensor, channels: Tensor) -> tuple[Tensor, Tensor]:
-        """(B, k, S, S), and those k channels' places among the source's -> (B, D), (B, classes)."""
-        pooled, logits = self.model(images, self.ids[channels], self.source)
+    def forward(self, images: Tensor, channels: Tensor, levels: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        """(B, k, S, S), those k channels' places among the source's, and (B, k, L) -> (B, D), (B, classes)."""
+        pooled, logits = self.model(images, self.ids[channels], self.source, levels)
         return pooled.feature, logits
+
+
+def finetuned_usage(description: Description) -> str:
+    levels = ', "levels": levels[:, present]' if level_count(description.normalize) else ""
+    return FINETUNED_USAGE.replace('"channels": present', f'"channels": present{levels}')
 
 
 def file_name(source: int) -> str:
@@ -69,6 +77,8 @@ def write(weights: Weights, folder: Path) -> None:
         return
     example = {"images": torch.zeros(5, 2, vit.image_size, vit.image_size), "channels": torch.zeros(2).long()}
     free = {"images": {0: "batch", 1: "present"}, "channels": {0: "present"}}
+    if count := level_count(weights.description.normalize):
+        example["levels"], free["levels"] = torch.zeros(5, 2, count), free["images"]
     for source in range(len(model.channel_ids)):
         _save(_Finetuned(model, source), example, free, ["features", "logits"], folder / file_name(source))
 

@@ -6,6 +6,7 @@ from pathlib import Path
 from safetensors.torch import save_file
 
 from icvit.errors import require
+from icvit.weights.foreign.timm import to_their_names
 from icvit.weights.store import EXPORT_FILE, Weights
 
 USAGE = """\
@@ -24,15 +25,7 @@ def write(weights: Weights, folder: Path) -> None:
         f"timm would load this model with a LayerNorm epsilon of {NORM_EPS}, where it has {vit.norm_eps}. "
         "Use --format transformers or onnx.",
     )
-    tensors = {
-        name.replace("mlp.w12.", "mlp.fc1.").replace("mlp.w3.", "mlp.fc2."): tensor
-        for name, tensor in weights.tensors.items()
-        if name != "mask_token"
-    }
-    if vit.registers:  # timm gives registers no position only if cls has none either
-        tensors["reg_token"] = tensors.pop("register_tokens")
-        tensors["cls_token"] = tensors["cls_token"] + tensors["pos_embed"][:, :1]
-        tensors["pos_embed"] = tensors["pos_embed"][:, 1:].contiguous()
+    tensors = to_their_names(weights.tensors, vit)
     save_file(tensors, folder / EXPORT_FILE, {"format": "pt"})
     config = {
         "architecture": "vit_giant_patch14_dinov2" if vit.swiglu else "vit_small_patch16_224",  # for its kind of MLP

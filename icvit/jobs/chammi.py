@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -116,7 +115,8 @@ def _in_table_order(features: Features, tasks: Tasks) -> Tensor:
     source, parts, splits = features.encoder.source, features.parts(features.asked), tasks.rows["split"].to_numpy()
     by_split = features.read(
         [split for split in SPLITS if source.count(split)],
-        lambda every: features.encoder.join_channels(every[:, parts].transpose(1, 2).flatten(2)),
+        lambda every: every[:, parts].transpose(1, 2).flatten(1),
+        apart=features.asked.channels == "concat",
     )
     places = np.concatenate([np.flatnonzero(splits == split) for split in SPLITS])
     return by_split[torch.from_numpy(places.argsort())]
@@ -127,7 +127,7 @@ def _claim_folder(weights: Weights, encoders: Sequence[Encoder], config: EvalCon
     record = {
         "weights_fingerprint": weights.fingerprint,
         "data": [[encoder.source.fingerprint, encoder.channels, encoder.precision] for encoder in encoders],
-        "settings": {"input": asdict(config.input), "features": asdict(config.features), "stats": config.stats},
+        "settings": encoders[0].settings() | {"stats": config.stats},
     }
     if out:
         chammi_files.claim(out, record)

@@ -41,4 +41,5 @@ def open_encoder(
         )
     use_kernel(config.attention, device)
     model = weights.model().to(device, hardware.weight_dtype(hardware.pick_precision(config.precision, device)))
-    return Encoder(model, description, source, names, scaling.statistics, config, trained), scaling.origin
+    encoder = Encoder(model, description, source, names, scaling.statistics, config, trained, scaling.nodata)
+    return encoder, scaling.origin

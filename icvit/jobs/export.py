@@ -11,7 +11,7 @@ from icvit.exporting import to_onnx, to_timm, to_transformers
 from icvit.exporting.card import model_card
 from icvit.jobs.scores import saved_scores
 from icvit.training.run import Run
-from icvit.weights.sidecar import SIDECAR, read_sidecar, write_sidecar
+from icvit.weights.sidecar import SIDECAR, checksum, read_sidecar, write_sidecar
 from icvit.weights.store import Weights, load_weights
 
 CARD = "README.md"
@@ -36,13 +36,13 @@ def export(weights: str | Path, *, out: str | Path, format: str = "icvit", size:
     _check(loaded, format, out)
     write, usage = FORMATS[format]
     if format == "onnx" and loaded.description.finetuned:
-        usage = to_onnx.FINETUNED_USAGE
+        usage = to_onnx.finetuned_usage(loaded.description)
     out.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=".export-", dir=out if out.exists() else out.parent) as temporary:
         staged = Path(temporary)
         write(loaded, staged)
-        write_sidecar(staged, loaded.description, format, loaded.fingerprint)
         (staged / CARD).write_text(model_card(loaded, format, usage, saved_scores(loaded, out)), encoding="utf-8")
+        write_sidecar(staged, loaded.description, format, loaded.fingerprint)
         _move_in(staged, out)
     say(f"Exported to {out}. Its {CARD} says how to load it.")
     return out
@@ -67,8 +67,10 @@ def _move_in(staged: Path, out: Path) -> None:
     theirs = [file.name for file in files if (out / file.name).exists() and not (out / SIDECAR).exists()]
     require(not theirs, f"{out} has its own {', '.join(theirs)}, which this would replace. Choose another --out.")
     out.mkdir(exist_ok=True)
-    if (card := out / CARD).exists() and card.read_bytes() != (staged / CARD).read_bytes():
-        kept = next(path for n in itertools.count(1) if not (path := out / f"README.{n}.md").exists())
-        say(f"The earlier model card, which may have been edited, is kept as {card.rename(kept)}.")
+    written = read_sidecar(out).get("files", {})
     for file in files:
-        file.replace(out / file.name)
+        old = out / file.name
+        if old.name != SIDECAR and old.exists() and checksum(old) not in (written.get(old.name), checksum(file)):
+            kept = next(path for n in itertools.count(1) if not (path := old.with_stem(f"{old.stem}.{n}")).exists())
+            say(f"{old.name} may have been changed since it was exported. It is kept as {old.rename(kept)}.")
+        file.replace(old)

@@ -101,7 +101,8 @@ class Finetuning:
         trained = [TrainedSource.of(source, known.classes) for source, known in zip(sources, labels, strict=True)]
         recipe = {key: getattr(config, key) for key in ("steps", "batch_size", "seed", "keep")}
         recipe |= {"job": "finetune", "start": Path(start.address).name if start else "scratch"}
-        self.description = Description(config.model, config.data.normalize, trained, recipe, config.architecture())
+        data = config.data
+        self.description = Description(config.model, data.normalize, trained, recipe, config.architecture(), data.fit)
         torch.manual_seed(config.seed)
         model = self.description.channel_vit()
         millions = sum(parameter.numel() for parameter in model.parameters()) / 1e6
@@ -127,6 +128,7 @@ class Finetuning:
             (config.model.image_size // config.model.patch_size) ** 2,
             drop_rates(config.drop_path, config.model.depth, uniform=False),
             config.loss.sources == "sum",
+            config.data.fit == "pad",
         )
 
     def validator(self, sources: Sequence[Source], run: Run) -> Callable[[int], dict[str, float]]:

@@ -99,7 +99,7 @@ class Pretraining:
             "batch_size": config.batch_size,
         }
         trained = [TrainedSource.of(source) for source in sources]
-        self.description = Description(config.model, config.data.normalize, trained, recipe)
+        self.description = Description(config.model, config.data.normalize, trained, recipe, fit=config.data.fit)
         self.header = header(self.description, "task.teacher.backbone.")
         self.flop_per_image = config.flop_per_image(self.batches.most_channels // config.model.in_channels)
         say(

@@ -108,5 +108,4 @@ def _portrait(weights: Weights, source: Source, size: int | None) -> Portrait:
     say(f"Looking at {source.name} with {weights.address}")
     device, config = hardware.pick_device(), EmbedConfig(InputConfig(size), precision="fp32")
     encoder, _ = open_encoder(weights, source, None, config, device, self_contained=True)
-    model = Model(weights, encoder.channels, encoder.statistics, config, encoder.trained_source)
-    return portray(model.to(device), ShardDataset(source))
+    return portray(Model(encoder), ShardDataset(source))

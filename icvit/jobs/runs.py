@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, Generic, TypeVar
 
 import numpy as np
+import yaml
 
 from icvit import config as configs
 from icvit import distributed, tensorfile
@@ -30,6 +31,9 @@ HARMLESS = (
     *("log_every", "sinks", "checkpoint_every", "checkpoint_minutes", "max_damaged"),
 )
 
+# Settings that older runs do not have in their config.yaml, each with the value that stands for how those ran.
+ADDED = {"data.fit": "crop"}
+
 
 class RunRequest(Generic[Config]):
     """A training command, and the run folder that it starts or resumes. Making one writes nothing there."""
@@ -48,7 +52,7 @@ class RunRequest(Generic[Config]):
         requested = configs.build(schema, self.settings)  # a typo should not wait for the data to be packed
         require_installed(requested.sinks)
         self.sources = open_sources(data)
-        self.start = load_weights(weights) if weights else None
+        self.start = load_weights(weights, self._heads(requested)) if weights else None
         self.record: dict[str, Any] = {
             "job": schema.section,
             "settings": self.settings,
@@ -74,6 +78,13 @@ class RunRequest(Generic[Config]):
             say(f"Chosen for this data and budget: {' '.join(shown)}")
         self.damage = DamageLog(self.run.damage_folder, self.config.max_damaged)
 
+    def _heads(self, requested: Any) -> int | None:
+        """For a checkpoint that does not state them: as the run was started, or as the settings say."""
+        if self.run.exists():
+            return int(yaml.safe_load(self.run.config_file.read_bytes())["model"]["heads"])
+        alone = "model.heads" in self.settings and "model.width" not in self.settings  # a preset is of another model
+        return requested.model.heads if alone else None
+
     def _saved_config(
         self, requested: Config, resolve: "Callable[[Config, configs.Settings, RunRequest[Config]], Values]"
     ) -> Config:
@@ -81,7 +92,8 @@ class RunRequest(Generic[Config]):
         for key, what in (("job", "command"), ("data", "data"), ("weights", "--weights")):
             self._refuse_if(saved[key] != self.record[key], [f"{what}: {saved[key]} -> {self.record[key]}"])
         # Both commands are read with today's defaults, so that only what the user changed shows.
-        original, config = configs.build(schema, saved["settings"]), configs.load(schema, [str(self.run.config_file)])
+        original = configs.build(schema, saved["settings"])
+        config = configs.build(schema, ADDED | configs.gather(schema, [str(self.run.config_file)]))
         resolve(original, saved["settings"], self)
         before, stored, now = configs.flatten(original), configs.flatten(config), configs.flatten(requested)
         free = HARMLESS if "group_size" in self.settings else (*HARMLESS, "group_size")  # it follows accumulate
@@ -130,7 +142,7 @@ def shape_model(config: Any, settings: configs.Settings, request: RunRequest[Any
         return {}
     size = config.model.image_size if "model.image_size" in settings else None
     patch_size = config.model.patch_size if start or "model.patch_size" in settings else None
-    shape = adaptive.input_shape(request.sources, config.max_image_size, size, patch_size)
+    shape = adaptive.input_shape(request.sources, config.max_image_size, size, patch_size, config.data.fit == "pad")
     return adapt(config, settings, {key: value for key, value in shape.items() if not (start and "patch" in key)})
 
 
@@ -160,10 +172,6 @@ def announce(config: Any, sources: Sequence[Source], shares: np.ndarray, sizes: 
         f"{steps:,} steps at a global batch of {config.batch_size}. The learning rate rises to {optimizer.lr:.3g} "
         f"over {round(optimizer.warmup * steps):,} steps."
     )
-    if config.data.normalize != "dataset":
-        say(
-            f"data.normalize={config.data.normalize} hides how bright a plane is. If that is signal, set it to dataset."
-        )
     for source, share, rows in zip(sources, shares, sizes, strict=True):
         channels = source.manifest.channels
         say(

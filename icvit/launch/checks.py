@@ -62,7 +62,7 @@ def _check_scoring(command: Command) -> Checked:
     config, channels = configs.build(schema, settings), arguments["channels"]
     if command.name == "embed":
         out = Path(arguments["out"]).expanduser()
-        embed.prepare(config, cpu, arguments["weights"], arguments["data"], out, channels)
+        embed.prepare(config, cpu, arguments["weights"], arguments["data"], out, channels, arguments["overwrite"])
     elif not arguments["features"]:  # those come with a benchmark's own folder, and not with shards
         require(arguments["weights"], "eval needs --weights. Give a run or an export.")
         sources = open_sources(arguments["data"])

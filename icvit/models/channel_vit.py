@@ -62,9 +62,14 @@ class ChannelViT(nn.Module):
     """Channels are told apart by id, never by their place, so any subset in any order may be given."""
 
     def __init__(
-        self, vit: ViTConfig, config: ChannelViTConfig, channels: Sequence[Sequence[str]], classes: Sequence[int]
+        self,
+        vit: ViTConfig,
+        config: ChannelViTConfig,
+        channels: Sequence[Sequence[str]],
+        classes: Sequence[int],
+        levels: int = 0,
     ) -> None:
-        """`channels` and `classes` hold each source's channel names and number of classes."""
+        """`channels` and `classes` hold each source's channel names and number of classes. A plane has `levels`."""
         super().__init__()
         self.config, encoder = config, config.encoder
         self.channel_ids = _number_channels(channels, encoder.share_channels)
@@ -84,15 +89,28 @@ class ChannelViT(nn.Module):
         self.pooling = build_pooling(vit.width, vit.heads, config.pooling)
         self.classifier = Classifier(vit.width, sum(classes), config.classifier)
         init_linear_layers(self.classifier)
+        self.level_embed = learned_tokens(id_count, levels, vit.width) if levels else None
 
-    def forward(self, images: Tensor, ids: Tensor, source: int) -> tuple[Pooled, Tensor]:
+    def forward(self, images: Tensor, ids: Tensor, source: int, levels: Tensor | None = None) -> tuple[Pooled, Tensor]:
         """(B, C, H, W) with channel `ids` (C,) -> the feature, and the logits (B, classes of that source)."""
-        patches = self.project(images, ids, source) + self.embeddings(images, ids)
+        patches = self.embed(images, ids, source, levels)
         pooled = self.pooling(self.encode(patches, source, read_patches=self.config.pooling.reads_patches))
         return pooled, self.classifier(pooled.feature)[:, self.class_slices[source]]
 
     def ids_of(self, source: int, names: Sequence[str]) -> Tensor:
         return torch.tensor([self.channel_ids[source][name] for name in names], device=self.backbone.cls_token.device)
+
+    def embed(self, images: Tensor, ids: Tensor, source: int, levels: Tensor | None = None) -> Tensor:
+        """What enters the blocks: (B, C, N, D); for a baseline, (B, 1, N, D)."""
+        return self.add_levels(self.project(images, ids, source) + self.embeddings(images, ids), ids, levels)
+
+    def add_levels(self, patches: Tensor, ids: Tensor, levels: Tensor | None) -> Tensor:
+        """Tell each patch how bright its plane was, by a linear map for each channel of the `levels` (B, C, L)."""
+        if self.level_embed is None:
+            return patches
+        assert levels is not None
+        shifts = (levels[..., None].to(self.level_embed.dtype) * self.level_embed[ids]).sum(dim=2)[:, :, None]
+        return patches + (shifts if self.config.encoder.fusion == "none" else shifts.sum(dim=1, keepdim=True))
 
     def project(self, images: Tensor, ids: Tensor, source: int) -> Tensor:
         """(B, C, H, W) -> (B, C, N, D); for a baseline, (B, 1, N, D)."""

@@ -1,8 +1,8 @@
 # CHAMMI. It has no validation split, so a finetuning run stands for its last weights.
 pretrain:
-  data: {normalize: dataset}
+  data: {normalize: dataset, fit: crop}
 finetune:
-  data: {normalize: dataset}
+  data: {normalize: dataset, fit: crop}
   keep: last
   classifier: {kind: proxy, temperature: 0.07}
   loss: {sources: sum}

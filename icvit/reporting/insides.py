@@ -80,7 +80,7 @@ def channel_importance(model: Model, images: Iterable[Tensor]) -> Tensor | None:
     """(C,): the mean weight that DAG gives each channel, for a model that has one."""
     if not isinstance(getattr(model.network, "pooling", None), DecoupledAggregation):
         return None
-    weights = [found for image in images if (found := model.classify([image])[0].channel_weights) is not None]
+    weights = [found for image in images if (found := model.classify([image]).get("channel_weights")) is not None]
     return torch.cat(weights).mean(dim=0) if weights else None
 
 
@@ -89,7 +89,7 @@ def alphas(model: Model) -> dict[int, float]:
     blocks = enumerate(backbone_of(model).blocks, start=1)
     found = {number: block.get_submodule("attn").alpha for number, block in blocks}
     return {
-        number: float(alpha[model.trained_source if len(alpha) > 1 else 0])
+        number: float(alpha[model.inference.trained_source if len(alpha) > 1 else 0])
         for number, alpha in found.items()
         if isinstance(alpha, Tensor)
     }

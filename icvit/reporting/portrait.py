@@ -86,7 +86,7 @@ def _choose(model: Model, dataset: ShardDataset) -> np.ndarray:
     """As many rows as the budget allows, in a seeded order. Test rows are not looked at, unless there are no others."""
     is_test = np.array(dataset.rows["split"].to_pylist()) == "test"
     rows = np.flatnonzero(~is_test | is_test.all())
-    cost = len(dataset.channels) * model.description.backbone.flop(model.grid**2 + 1)
+    cost = len(dataset.channels) * model.description.backbone.flop(model.inference.grid**2 + 1)
     count = np.clip(FLOP_BUDGET[next(model.parameters()).device.type] // cost, MIN_IMAGES, MAX_IMAGES)
     return np.random.default_rng(0).permutation(rows)[: int(count)]
 
@@ -97,11 +97,11 @@ def _examples(model: Model, dataset: ShardDataset, chosen: np.ndarray, labels: S
     samples = [dataset[chosen[place]] for place in places]
     attention, patches = zip(*(insides.attention_and_patches(model, s["image"]) for s in samples), strict=True)
     components = insides.principal_components(torch.stack(patches)[:, :SHOWN_CHANNELS]).cpu().numpy()
-    colours = rearrange(stretch(components, axis=(0, 2)), "b c (h w) rgb -> b c h w rgb", h=model.grid)
+    colours = rearrange(stretch(components, axis=(0, 2)), "b c (h w) rgb -> b c h w rgb", h=model.inference.grid)
     examples = []
     for place, sample, weights, coloured in zip(places, samples, attention, colours, strict=True):
-        planes = model.prepare([sample["image"]])[0, model.slots or slice(None)][:SHOWN_CHANNELS].cpu().numpy()
-        maps = stretch(weights[:SHOWN_CHANNELS].unflatten(1, (model.grid, -1)).cpu().numpy(), axis=(1, 2))
+        planes = model.prepare([sample["image"]])[0, :SHOWN_CHANNELS].cpu().numpy()
+        maps = stretch(weights[:SHOWN_CHANNELS].unflatten(1, (model.inference.grid, -1)).cpu().numpy(), axis=(1, 2))
         pictures = (
             [png(plane) for plane in stretch(planes, axis=(1, 2))],
             [png(plane, "inferno") for plane in maps],

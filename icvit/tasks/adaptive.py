@@ -25,14 +25,17 @@ LEAST_MIXED_PASSES = 75  # over the train rows; mixing slows learning, and pays 
 TEACHER_RENEWALS = 60  # the teacher averages the student over this part of a run
 
 
-def input_shape(sources: Sequence[Source], largest: int, size: int | None, patch_size: int | None) -> Values:
+def typical_side(sources: Sequence[Source], long: bool) -> float:
+    """The long or the short side of the median image's source."""
+    sides = [math.sqrt(math.prod(map(max if long else min, s.manifest.height, s.manifest.width))) for s in sources]
+    return float(np.quantile(sides, 0.5, weights=[max(1, s.count("train")) for s in sources], method="inverted_cdf"))
+
+
+def input_shape(
+    sources: Sequence[Source], largest: int, size: int | None, patch_size: int | None, pad: bool = True
+) -> Values:
     """Images keep their own size up to `largest`, in whole patches. `size` and `patch_size` are given if fixed."""
-    if size is None:
-        sides = [math.sqrt(math.prod(map(min, s.manifest.height, s.manifest.width))) for s in sources]
-        typical = np.quantile(sides, 0.5, weights=[max(1, s.count("train")) for s in sources], method="inverted_cdf")
-        side = min(float(typical), largest)
-    else:
-        side = size
+    side = size or min(typical_side(sources, long=pad), largest)
     if patch_size is None:
         fitting = [patch for patch in PATCH_SIZES if not size or size % patch == 0] or list(PATCH_SIZES)
         patch_size = next((patch for patch in fitting if side >= (LEAST_GRID - 0.5) * patch), fitting[-1])

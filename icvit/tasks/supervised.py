@@ -83,13 +83,14 @@ class Supervised(Task):
 
     def _losses(self, batch: SourceBatch) -> dict[str, Tensor]:
         config, model = self.config, self.model
-        images, ids = self._inputs(batch)
+        images, levels, ids = self._inputs(batch)
         projected, embeddings = model.project(images, ids, batch.source), model.embeddings(images, ids)
         hides = len(batch.shown) * batch.positions.shape[2] < len(ids) * projected.shape[2]
         visible = Visible(batch.shown, batch.positions) if hides else None
         read_patches = config.pooling.reads_patches or (hides and self.decoder is not None)
         kept = batch.path_factors.permute(1, 2, 0).unbind() if config.drop_path else None
-        tokens = model.encode(projected + embeddings, batch.source, read_patches, visible, kept)
+        embedded = model.add_levels(projected + embeddings, ids, levels)
+        tokens = model.encode(embedded, batch.source, read_patches, visible, kept)
         losses = {"task": self._task_loss(model.classifier(model.pooling(tokens).feature), batch)}
         if self.decoder is not None and visible is not None:
             predicted, hidden = self.decoder(tokens, embeddings, visible)
@@ -103,17 +104,18 @@ class Supervised(Task):
             losses["channel_diversity"] = self._channel_diversity(ids)
         return losses
 
-    def _inputs(self, batch: SourceBatch) -> tuple[Tensor, Tensor]:
-        """The augmented images of the sampled channels, and those channels' ids."""
-        planes = batch.planes.to(self.class_weights.dtype)
+    def _inputs(self, batch: SourceBatch) -> tuple[Tensor, Tensor, Tensor]:
+        """The augmented images of the sampled channels, their levels, and those channels' ids."""
+        planes, levels = batch.planes.to(self.class_weights.dtype), batch.levels.to(self.class_weights.dtype)
         images = render(planes, batch.views, self.config.model.image_size)[:, 0]
         images, ids = distort(images, batch.distortions, self.config.distort), self.ids[batch.source, batch.channels]
         if self.config.mix.strength:
             images = mix(images, batch.mixes)
+            levels = levels.lerp(levels[batch.mixes.partners], batch.mixes.shares.to(levels.dtype)[:, None, None])
         if batch.diverse is None:
-            return images, ids
+            return images, levels, ids
         chosen = diverse_channels(self.model.channel_embed[ids], *batch.diverse, self.config.sampling.temperature)
-        return images[:, chosen], ids[chosen]
+        return images[:, chosen], levels[:, chosen], ids[chosen]
 
     def _task_loss(self, logits: Tensor, batch: SourceBatch) -> Tensor:
         losses = self._label_losses(logits, batch.targets, batch.source)

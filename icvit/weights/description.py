@@ -4,7 +4,8 @@ from dataclasses import asdict, dataclass, field
 from typing import Any, Self
 
 from icvit import config
-from icvit.data.scaling import Normalization
+from icvit.data.images import Fit
+from icvit.data.scaling import Normalization, level_count
 from icvit.data.shards import Channel, Source
 from icvit.models.channel_vit import ChannelViT, ChannelViTConfig
 from icvit.models.config import ViTConfig
@@ -19,10 +20,14 @@ class TrainedSource:
     channels: list[Channel]
     samples: int
     classes: list[str] = field(default_factory=list)
+    nodata: float | None = None  # the value that marked its missing pixels
 
     @classmethod
     def of(cls, source: Source, classes: list[str] | None = None) -> Self:
-        return cls(source.name, source.manifest.dtype, source.manifest.channels, source.count("train"), classes or [])
+        manifest = source.manifest
+        return cls(
+            source.name, manifest.dtype, manifest.channels, source.count("train"), classes or [], source.nodata()
+        )
 
     @property
     def channel_names(self) -> list[str]:
@@ -36,12 +41,13 @@ class Description:
     sources: list[TrainedSource] = field(default_factory=list)
     recipe: dict[str, Any] = field(default_factory=dict)  # how it was trained, for people to read
     finetuned: ChannelViTConfig | None = None  # what was built on the backbone
+    fit: Fit = "pad"  # the default of input.fit
 
     def channel_vit(self) -> ChannelViT:
         """The finetuned model, with fresh weights."""
         assert self.finetuned is not None
         channels, classes = [s.channel_names for s in self.sources], [len(s.classes) for s in self.sources]
-        return ChannelViT(self.backbone, self.finetuned, channels, classes)
+        return ChannelViT(self.backbone, self.finetuned, channels, classes, level_count(self.normalize))
 
     def kind(self) -> str:
         if self.finetuned is None:
@@ -58,6 +64,16 @@ class Description:
     def to_json(self) -> dict[str, Any]:
         return asdict(self)
 
+    def identity(self) -> dict[str, Any]:
+        """What a fingerprint covers. A later field may only enter where it changes the outputs of the first release's
+        weights: runs, scores and tables name those by their fingerprints. `fit` is recorded with the settings."""
+        fields: dict[str, Any] = self.to_json() | {"recipe": None}
+        del fields["fit"]
+        for source in fields["sources"]:
+            if source["nodata"] is None:
+                del source["nodata"]
+        return fields
+
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> Self:
         sources = [
@@ -65,6 +81,5 @@ class Description:
             for source in fields["sources"]
         ]
         finetuned = fields.get("finetuned") and config.restore(ChannelViTConfig, fields["finetuned"])
-        return cls(
-            config.restore(ViTConfig, fields["backbone"]), fields["normalize"], sources, fields["recipe"], finetuned
-        )
+        backbone, fit = config.restore(ViTConfig, fields["backbone"]), fields.get("fit", "crop")  # as 0.1.0 did
+        return cls(backbone, fields["normalize"], sources, fields["recipe"], finetuned, fit)

@@ -10,11 +10,14 @@ from typing import NamedTuple
 from icvit.data.shards import MANIFEST, Channel, Source
 from icvit.errors import UserError, require, suggest
 from icvit.weights.description import Description, TrainedSource
+from icvit.weights.units import other_units
 
 
 class Scaling(NamedTuple):
     statistics: list[Channel] | None  # None scales each plane by its own
     origin: str  # where they come from, for the record
+    nodata: float | None = None  # what marked missing pixels there
+    dtype: str | None = None  # if they are the weights' own: of the images that gave them
 
 
 def match_source(description: Description, channels: Sequence[str], chosen: str | None) -> TrainedSource | None:
@@ -61,17 +64,36 @@ def choose_scaling(
     The `source` is the data to be scaled, where that is known beforehand.
     """
     if stats == "per-image" or (stats is None and description.normalize == "per-image"):
-        return Scaling(None, "per-image")
+        return Scaling(None, "per-image", _nodata(description, channels, chosen))
     if stats == "data":
         if source is None:
             raise UserError("There is no data yet for stats=data. Give its shard folder as stats, or a JSON file.")
         return Scaling(pick_statistics(source.manifest.channels, channels, source.name), "data")
     if stats is not None:
-        return Scaling(pick_statistics(read_statistics(Path(stats).expanduser()), channels, stats), stats)
+        path = Path(stats).expanduser()
+        statistics = pick_statistics(read_statistics(path), channels, stats)
+        packed = (path / "index").is_dir()
+        return Scaling(
+            statistics, stats, Source(str(path)).nodata() if packed else _nodata(description, channels, chosen)
+        )
     trained = match_source(description, channels, chosen)
     if trained is None or (chosen is None and source is not None and not _is_alike(description, trained, source)):
         return None
-    return Scaling(pick_statistics(trained.channels, channels, trained.name), f"weights:{trained.name}")
+    statistics = pick_statistics(trained.channels, channels, trained.name)
+    if source is not None:
+        seen = pick_statistics(source.manifest.channels, channels, source.name)
+        if cause := other_units(seen, source.manifest.dtype, statistics, trained.dtype):
+            require(chosen is None, f"{source.name}: {cause} Pack it as it was stored, or scale it with stats=data.")
+            return None
+    return Scaling(statistics, f"weights:{trained.name}", trained.nodata, trained.dtype)
+
+
+def _nodata(description: Description, channels: Sequence[str], chosen: str | None) -> float | None:
+    """That of the trained sources which have these channels, if they agree."""
+    fitting = [source for source in description.sources if set(channels) <= set(source.channel_names)]
+    values = {source.nodata for source in fitting if chosen in (None, source.name)}
+    # 0 is a valid value in most images, so it takes named channels to show that these are of the same kind.
+    return values.pop() if len(values) == 1 and (channels or values != {0}) else None
 
 
 def _is_alike(description: Description, trained: TrainedSource, source: Source) -> bool:

@@ -1,5 +1,6 @@
 """icvit.json: in every export, the model's description for readers that do not have icvit."""
 
+import hashlib
 import json
 from pathlib import Path
 from typing import Any
@@ -14,9 +15,16 @@ FORMAT_VERSION = 1
 
 
 def write_sidecar(folder: Path, description: Description, library: str, fingerprint: str) -> None:
+    """After the folder's other files, which it lists."""
+    files = {file.name: checksum(file) for file in sorted(folder.iterdir())}
     about = {"format_version": FORMAT_VERSION, "icvit_version": __version__, "format": library}
-    content = about | {"fingerprint": fingerprint, "description": description.to_json()}
+    content = about | {"fingerprint": fingerprint, "description": description.to_json(), "files": files}
     (folder / SIDECAR).write_text(json.dumps(content, indent=1), encoding="utf-8")
+
+
+def checksum(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def read_sidecar(folder: Path) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""Weights, and the one door through which every command loads them."""
+"""Load and save weights."""
 
 import hashlib
 import json
@@ -18,9 +18,9 @@ from icvit.models.channel_vit import ChannelViT
 from icvit.models.vit import ViT
 from icvit.training.run import Run
 from icvit.weights.description import Description
-from icvit.weights.foreign import huggingface
+from icvit.weights.foreign import huggingface, timm
 from icvit.weights.foreign.checkpoints import import_checkpoint
-from icvit.weights.sidecar import read_sidecar
+from icvit.weights.sidecar import read_json, read_sidecar
 from icvit.weights.strict import load_strictly
 
 EXPORT_FILE = "model.safetensors"
@@ -64,7 +64,7 @@ class Weights:
     @cached_property
     def fingerprint(self) -> str:
         """Changes with any tensor, and with whatever decides how they are applied."""
-        digest = hashlib.sha256(json.dumps(self.description.to_json() | {"recipe": None}, sort_keys=True).encode())
+        digest = hashlib.sha256(json.dumps(self.description.identity(), sort_keys=True).encode())
         for name, tensor in sorted(self.tensors.items()):
             digest.update(name.encode())
             digest.update(tensor.flatten().view(torch.uint8).numpy().data)
@@ -79,18 +79,31 @@ def header(description: Description, prefix: str) -> dict[str, Any]:
     return {"description": description.to_json(), "prefix": prefix}
 
 
-def load_weights(address: str | Path) -> Weights:
-    """From a run, an export, `hf:owner/name`, a transformers folder, or a checkpoint of ours or of another project."""
+def load_weights(address: str | Path, heads: int | None = None) -> Weights:
+    """From a run, an export, `hf:owner/name`, a transformers folder, or a checkpoint of ours or of another project.
+
+    `heads` is for a checkpoint that does not say how many it has.
+    """
     address = str(address)
     place = huggingface.download(address) if address.startswith("hf:") else Path(address).expanduser()
     require(place.exists(), f"{place} does not exist. Give a run, an export, a checkpoint file or hf:owner/name.")
-    _refuse_one_way_export(place)
+    if place.name == EXPORT_FILE and not _is_ours(place) and _is_described(place.parent):
+        place = place.parent
+    sidecar = read_sidecar(place)
+    require(
+        sidecar.get("format") != "onnx",
+        f"{place} was exported for onnx, which icvit does not read back. Give the run, or another of its exports.",
+    )
+    if sidecar.get("format") == "timm":
+        description = Description.from_json(sidecar["description"])
+        tensors = timm.to_our_names(tensorfile.read_tensors(place / EXPORT_FILE), description.backbone)
+        return _checked(Weights(address, description, tensors))
     if (place / huggingface.CONFIG).is_file() and not _is_ours(place / EXPORT_FILE) and not Run(place).exists():
         origin = address if address.startswith("hf:") else place.resolve().name
         return _checked(Weights(address, *huggingface.import_folder(place, origin)))
     path = _tensor_file(place)
     if not _is_ours(path):
-        return _checked(Weights(address, *import_checkpoint(path)))
+        return _checked(Weights(address, *import_checkpoint(path, heads)))
     found = tensorfile.read_header(path)
     description = Description.from_json(found["description"])
     if (found["step"] or 0) < description.recipe.get("steps", 0) and Run(place).exists():
@@ -98,16 +111,14 @@ def load_weights(address: str | Path) -> Weights:
     return Weights(address, description, tensorfile.read_tensors(path, found["prefix"]), found["step"])
 
 
-def _refuse_one_way_export(place: Path) -> None:
-    library = read_sidecar(place).get("format")
-    require(
-        library not in ("timm", "onnx"),
-        f"{place} was exported for {library}, which icvit does not read back. Give the run, or another of its exports.",
-    )
+def _is_described(folder: Path) -> bool:
+    """Whether other files in the folder say what its model.safetensors holds, as those of an export do."""
+    config = folder / huggingface.CONFIG
+    return bool(read_sidecar(folder)) or (config.is_file() and "model_type" in read_json(config))
 
 
 def _checked(imported: Weights) -> Weights:
-    """Another project's file is refused at the door, unless every tensor has its place."""
+    """Another project's file is refused unless every tensor has its place."""
     imported.model()
     return imported
 

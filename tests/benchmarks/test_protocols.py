@@ -28,7 +28,9 @@ def embedded(monkeypatch, tmp_path):
     """With an empty cache: a function that scores, and returns how many images that embedded."""
     monkeypatch.setenv("ICVIT_CACHE", str(tmp_path / "cache"))
     counts, call = [], Encoder.__call__
-    monkeypatch.setattr(Encoder, "__call__", lambda self, x, *rest: counts.append(len(x)) or call(self, x, *rest))
+    monkeypatch.setattr(
+        Encoder, "__call__", lambda self, x, *rest: counts.append(len(x.planes)) or call(self, x, *rest)
+    )
 
     def embedded(protocol, weights, source, *settings):
         counts.clear()
@@ -69,12 +71,14 @@ def test_a_damaged_or_unwritable_cache_only_costs_time(embedded, pretrained, noi
     assert embedded("knn", pretrained, noisy) == 99
 
 
-@pytest.mark.parametrize("choice", [FeatureConfig(1, False), FeatureConfig(2, True), FeatureConfig(3, False, "mean")])
+@pytest.mark.parametrize(
+    "choice", [FeatureConfig(1, False), FeatureConfig(2, True), FeatureConfig(3, False, "mean", False)]
+)
 def test_parts_of_the_cache_are_the_features_asked_for(pretrained, noisy, choice, monkeypatch):
-    monkeypatch.setattr(feature_cache, "ROWS_PER_FILE", 16)
+    monkeypatch.setattr("icvit.evaluation.encoder.MAX_ROWS", 16)
     config, weights = EvalConfig(features=choice, precision="fp32"), load_weights(pretrained)
     encoder, _ = open_encoder(weights, noisy, None, config, torch.device("cpu"), self_contained=True)
-    plain = encoder.join_channels(encoder.run(noisy.table("test"))["features"])
+    plain = encoder.run(noisy.table("test"))["features"].flatten(1)
     cached = feature_cache.Features(encoder, weights.fingerprint).joined(["test"], choice)
     torch.testing.assert_close(cached.sort().values, plain.sort().values)  # the columns are in another order
 

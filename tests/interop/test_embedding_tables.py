@@ -8,7 +8,6 @@ from support import pack_arrays
 
 import icvit
 from icvit.evaluation.encoder import Encoder
-from icvit.jobs import embed as job
 
 
 def test_pycytominer_aggregates_and_normalises_a_table(pretrained, tmp_path):
@@ -20,7 +19,7 @@ def test_pycytominer_aggregates_and_normalises_a_table(pretrained, tmp_path):
     )
     metadata = pycytominer.cyto_utils.infer_cp_features(cells, metadata=True)
     features = [name for name in cells if name not in metadata]
-    assert features == [f"{channel}_{n}" for channel in ("dna", "er") for n in range(32)]
+    assert features == [f"{channel}_{n}" for channel in ("dna", "er") for n in range(48)]
     profiles = pycytominer.aggregate(cells, strata=["Metadata_Plate", "Metadata_Well"], features=features)
     assert profiles["Metadata_Well"].tolist() == ["007", "A01", "A02"]
     np.testing.assert_allclose(profiles[features].iloc[1], np.median(cells[features][::3], axis=0), atol=1e-6)
@@ -45,7 +44,7 @@ def embedded_rows(monkeypatch):
             raise KeyboardInterrupt
         return run(self, rows, *arguments)
 
-    monkeypatch.setattr(job, "ROWS_AT_A_TIME", 12)
+    monkeypatch.setattr("icvit.evaluation.encoder.MAX_ROWS", 12)
     monkeypatch.setattr(Encoder, "run", counted)
     return sizes
 

@@ -10,7 +10,6 @@ from support import MICRO, ROOT, pack_stripes
 
 import icvit
 from icvit.errors import UserError
-from icvit.weights.store import load_weights
 
 
 def card_code(folder):
@@ -50,15 +49,35 @@ def test_every_kind_of_backbone_survives(library, settings, backbone_with, raw, 
     weights = backbone_with(**settings)
     tokens = follow_card(icvit.export(weights, out=tmp_path / "out", format=library), raw)["tokens"]
     np.testing.assert_allclose(tokens, our_tokens(weights, raw), atol=1e-4, rtol=0)
+    np.testing.assert_allclose(our_tokens(tmp_path / "out", raw), our_tokens(weights, raw), atol=1e-5, rtol=0)
 
 
-def test_our_own_and_the_transformers_export_load_back_with_their_statistics(pretrained, raw, tmp_path):
+@pytest.mark.parametrize(
+    ("settings", "shape"),
+    [
+        ([], (40, 27)),
+        (["channels.mode=fused"], (9, 14)),
+        (["data.normalize=exposure", "data.fit=crop"], (21, 38)),
+        (["data.normalize=per-image"], (16, 16)),
+    ],
+)
+def test_the_cards_code_gives_the_features_of_awkward_images(settings, shape, data, tmp_path):
+    """It is written apart from icvit's own preprocessing, so each also checks the other."""
+    run = icvit.pretrain(*MICRO, "steps=0", *settings, data=data[:1], out=tmp_path / "run")
+    raw = np.random.default_rng(0).gamma(4, 20, (4, 3, *shape)).astype(np.float32)
+    raw[0, 0, 5, 5], raw[1, 1, :3], raw[2, 2], raw[3, 0, 2:-2], raw[3, 1] = 65535, np.nan, 0, np.nan, raw[3, 1] + 3000
+    card = follow_card(icvit.export(run, out=tmp_path / "out", format="timm"), raw)
+    np.testing.assert_allclose(card["features"], icvit.load(run, "precision=fp32").embed(raw), atol=2e-4)
+
+
+def test_exports_and_their_bare_tensor_files_load_back_with_their_statistics(pretrained, raw, tmp_path):
     expected = icvit.load(pretrained, source="cells").embed(raw)
     assert np.array_equal(follow_card(icvit.export(pretrained, out=tmp_path / "a"), raw)["features"], expected)
     folder = icvit.export(pretrained, out=tmp_path / "b", format="transformers")
     np.testing.assert_allclose(icvit.load(folder, source="cells").embed(raw), expected, atol=1e-6)
-    with pytest.raises(UserError, match="exported for timm"):
-        load_weights(icvit.export(pretrained, out=tmp_path / "c", format="timm"))
+    folder = icvit.export(pretrained, out=tmp_path / "c", format="timm")
+    for address in (folder, folder / "model.safetensors", tmp_path / "b" / "model.safetensors"):
+        np.testing.assert_allclose(icvit.load(address, source="cells").embed(raw), expected, atol=1e-6)
 
 
 @pytest.mark.parametrize("run", ["dcvit", "mcvit"])
@@ -68,14 +87,15 @@ def test_a_finetuned_model_in_onnx_takes_any_channels(run, request, raw, sources
     card = follow_card(icvit.export(weights, out=tmp_path, format="onnx"), raw)
     for present, count in (([0, 1, 2], 3), ([2, 0], 2), ([1], 1)):
         model = icvit.load(weights, channels=[sources[0].channel_names[place] for place in present])
-        inputs = {"images": card["images"][:count, present], "channels": np.array(present)}
+        inputs = {name: card[name][:count, present] for name in ("images", "levels")} | {"channels": np.array(present)}
         expected = model(raw[:count, present]), model.logits(raw[:count, present])
         gaps = [np.abs(a - b.numpy()).max() for a, b in zip(card["session"].run(None, inputs), expected, strict=True)]
         print(f"largest difference with the channels {present}: {max(gaps):.1e}")
         assert max(gaps) < 1e-4
     if run == "dcvit":
         radar = icvit.load(weights, source="radar")
-        inputs = {"images": radar.prepare(images := torch.randn(2, 2, 16, 16)).numpy(), "channels": np.arange(2)}
+        images = 30 * torch.randn(2, 2, 16, 16)
+        inputs = {"images": radar.prepare(images).numpy(), "levels": radar.levels(images).numpy(), "channels": [0, 1]}
         _, logits = onnxruntime.InferenceSession(tmp_path / "model-1.onnx").run(None, inputs)
         np.testing.assert_allclose(logits, radar.logits(images), atol=1e-4)
 
@@ -91,7 +111,7 @@ def test_the_card_has_this_models_scores_and_keeps_names_as_text(tmp_path):
     assert "None were measured" in (icvit.export(run, out=tmp_path / "other", size=8) / "README.md").read_text()
 
 
-def test_an_export_never_replaces_a_users_file(pretrained, tmp_path):
+def test_an_export_never_replaces_a_users_file(pretrained, data, tmp_path):
     (tmp_path / "README.md").write_text("mine")
     with pytest.raises(UserError, match=r"has its own README\.md"):
         icvit.export(pretrained, out=tmp_path)
@@ -99,6 +119,10 @@ def test_an_export_never_replaces_a_users_file(pretrained, tmp_path):
     out = icvit.export(pretrained, out=tmp_path / "out")
     (out / "README.md").write_text("edited")
     assert (icvit.export(pretrained, out=out) / "README.1.md").read_text() == "edited"
+    (out / "model.safetensors").write_text("trained further")
+    icvit.evaluate("knn", weights=pretrained, data=data[:1])
+    assert (icvit.export(pretrained, out=out) / "model.1.safetensors").read_text() == "trained further"
+    assert not (out / "README.2.md").exists()  # the card that it replaced was its own
     with pytest.raises(UserError, match="another format"):
         icvit.export(pretrained, out=out, format="timm")
     with pytest.raises(UserError, match="a file or a run"):

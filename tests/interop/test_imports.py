@@ -15,6 +15,7 @@ from support import BASICS, MICRO, REAL_DATA, assert_same_tensors, final_tensors
 
 import icvit
 from icvit.errors import UserError
+from icvit.jobs.pretrain import rehearse
 from icvit.weights.store import load_weights
 
 SHAPE = {"hidden_size": 24, "num_hidden_layers": 2, "num_attention_heads": 3, "patch_size": 4, "image_size": 20}
@@ -71,8 +72,9 @@ def test_transformers_folders_match_at_any_size(kind, settings, scramble, tmp_pa
 
 
 @pytest.fixture
-def dino(scramble):
+def dino(scramble, tmp_path):
     """timm's ViT names its tensors as DINO does."""
+    (tmp_path / "config.json").write_text('{"num_heads": 2}')
     shape = {"img_size": 16, "patch_size": 4, "embed_dim": 128, "depth": 2, "num_heads": 2, "num_classes": 0}
     return scramble(timm.models.VisionTransformer(**shape)).double()
 
@@ -131,6 +133,37 @@ def test_safetensors_and_files_of_old_torch_hold_the_same(dino, tmp_path):
     old = {"teacher": dino.state_dict(), "args": argparse.Namespace(lr=1)}
     torch.save(old, tmp_path / "b.pth", _use_new_zipfile_serialization=False)
     assert_same_tensors(*(load_weights(tmp_path / name).tensors for name in ("a.safetensors", "b.pth")))
+
+
+def bare_file(path, width, heads, **more):
+    shape = {"img_size": 8, "patch_size": 4, "embed_dim": width, "num_heads": heads, "mlp_ratio": 1, "num_classes": 0}
+    model = timm.models.VisionTransformer(**shape).eval()
+    torch.save(model.state_dict() | more, path)
+    return model
+
+
+def test_heads_are_read_or_asked_for_and_never_guessed(data, tmp_path):
+    theirs = bare_file(file := tmp_path / "moco.pth", 384, 12)
+    with pytest.raises(UserError, match=r"num_heads.*moco\.json"):
+        load_weights(file)
+    with pytest.raises(UserError, match="how many attention heads"):  # a preset's are those of its own model
+        icvit.pretrain("tiny", "steps=0", weights=file, data=data[:1], out=tmp_path / "run")
+    assert rehearse("model.heads=12", weights=file, data=data[:1], out=tmp_path / "run").config.model.heads == 12
+    (tmp_path / "config.json").write_text('{"model_args": {"embed_dim": 384, "num_heads": 12}}')
+    assert gap(load_weights(file).model(), theirs.forward_features, 8, 8) < 1e-3
+
+
+@pytest.mark.parametrize(
+    ("name", "width", "more"),
+    [
+        ("any.pth", 192, {}),
+        ("dino_deitsmall16_pretrain.pth", 384, {}),
+        ("any.pth", 384, {"masked_embed": torch.ones(384)}),
+    ],
+)
+def test_a_known_architecture_needs_no_config(name, width, more, tmp_path):
+    bare_file(tmp_path / name, width, width // 64, **more)
+    assert load_weights(tmp_path / name).description.backbone.heads == width // 64
 
 
 class WritesAFile:

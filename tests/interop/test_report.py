@@ -81,8 +81,8 @@ def test_an_mc_vits_attention_follows_its_channel(mcvit, raw):
 
 @torch.no_grad()
 def test_correlations_are_pearsons(pretrained):
-    first, other = torch.randn(2, 20, 16, 16)
-    images = torch.stack([first, 3 * first + 1, -first, other], dim=1)
+    first, other = torch.rand(2, 20, 16, 16) - 0.5
+    images = torch.stack([first, 3 * first, -first, other], dim=1)
     model = icvit.load(pretrained, stats="per-image")
     tokens, features = insides.channel_correlations(model, images)
     np.testing.assert_allclose(tokens[0, :3], [1, 1, -1], atol=1e-5)

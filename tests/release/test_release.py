@@ -47,7 +47,8 @@ def test_shards_hold_their_pixels_labels_and_columns():
     dataset = icvit.ShardDataset("shards")
     np.testing.assert_array_equal(np.stack([sample["image"] for sample in dataset]), images())
     assert (dataset.channels, dataset.classes) == (CHANNELS, ["flat", "striped"])
-    assert dataset.labels.tolist() == [0, 1] * 15
+    assert dataset.labels.tolist() == ["flat", "striped"] * 15
+    assert [sample["label"] for sample in dataset] == [0, 1] * 15
     assert dataset.rows["meta.well"].to_pylist() == [f"A{number:02d}" for number in range(30)]
     assert dataset.source.fingerprint == EXPECTED["fingerprints"]["shards"]
     assert icvit.inspect("shards", checksums=True)["sources"][0]["samples"] == 30

@@ -60,7 +60,7 @@ def _rows(source: Source, rng: np.random.Generator) -> list[Row]:
         image = source.read_valid(sample["shard"], sample["slot"], range(len(channels)))
         step = max(max(image.shape[1:]) // 1024, 1)  # no cell shows more
         image = image[:, ::step, ::step].copy()
-        zeros = standardize(image, channels)
+        zeros = standardize(image, channels).zeros
         caption = "   ".join(filter(None, (source.name, sample["label"], sample["id"])))
         rows.append((caption, list(zip(source.channel_names, image, strict=False))))
         planes += zip(image, zeros, (f"{channel.name} in {sample['id']}" for channel in channels), strict=True)

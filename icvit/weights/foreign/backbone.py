@@ -1,6 +1,7 @@
 """From a ViT's tensors under DINO's names to one of our backbones."""
 
 import re
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -14,7 +15,6 @@ from icvit.weights.description import Description
 Tensors = dict[str, Tensor]
 
 KERNEL, BIAS = "patch_embed.proj.weight", "patch_embed.proj.bias"
-HEAD_WIDTH = 64  # no tensor's shape gives the number of heads; every published model of these projects has this
 
 
 class Imported(NamedTuple):
@@ -22,8 +22,11 @@ class Imported(NamedTuple):
     tensors: Tensors
 
 
-def as_backbone(tensors: Tensors, origin: str, **known: Any) -> Imported:
-    """`known` holds the settings that shapes do not tell. Unknown tensors stay in, for the strict load to name."""
+def as_backbone(tensors: Tensors, origin: str, heads: Callable[[int, int], int], **known: Any) -> Imported:
+    """`known` holds the settings that shapes do not tell, and `heads` gives their number for a width and a depth.
+
+    Unknown tensors stay in, for the strict load to name.
+    """
     missing = [name for name in ("cls_token", "pos_embed", KERNEL, BIAS) if name not in tensors]
     require(not missing, f"{origin} is not a ViT that icvit can read: it has no {', '.join(missing)}.")
     tensors = {name: tensor.detach().float().contiguous() for name, tensor in tensors.items()}
@@ -31,12 +34,8 @@ def as_backbone(tensors: Tensors, origin: str, **known: Any) -> Imported:
     width = len(tensors[KERNEL])
     _fold_channel_embeddings(tensors, origin)
     tensors["mask_token"] = tensors.get("mask_token", torch.zeros(width)).reshape(1, -1)
-    require(
-        "heads" in known or width % HEAD_WIDTH == 0,
-        f"{origin} is {width} wide and does not say how many attention heads it has. Convert it to a transformers "
-        "folder, whose config.json does.",
-    )
-    config = ViTConfig(**{"heads": width // HEAD_WIDTH, **_shape(tensors, origin), **known})
+    shape = _shape(tensors, origin)
+    config = ViTConfig(**shape | known, heads=heads(width, shape["depth"]))
     return Imported(Description(config, recipe={"job": "import", "start": origin}), tensors)
 
 

@@ -2,6 +2,7 @@
 
 import re
 import zipfile
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,15 +13,17 @@ from icvit import tensorfile
 from icvit.console import say
 from icvit.errors import UserError, require
 from icvit.weights.foreign.backbone import Imported, Tensors, as_backbone
+from icvit.weights.foreign.heads import count_heads
 
 CONTAINERS = ("teacher", "state_dict", "model_params", "model")  # where training files keep the model, best first
 HEADS = ("head.", "classifier.", "pooler.")  # of the training objective, not of the backbone
 
 
-def import_checkpoint(path: Path) -> Imported:
-    tensors = {_plain_name(name): tensor for name, tensor in backbone_in(read_tensors(path), "cls_token", path).items()}
+def import_checkpoint(path: Path, heads: int | None) -> Imported:
+    stored = read_tensors(path)
+    tensors = {_plain_name(name): tensor for name, tensor in backbone_in(stored, "cls_token", path).items()}
     resize = "antialias" if "register_tokens" in tensors else "offset"
-    return as_backbone(tensors, path.name, position_resize=resize)
+    return as_backbone(tensors, path.name, partial(count_heads, path, list(stored), heads), position_resize=resize)
 
 
 def read_tensors(path: Path) -> Tensors:

@@ -73,7 +73,7 @@ def import_folder(folder: Path, origin: str) -> Imported:
     description, tensors = as_backbone(
         _to_our_names(backbone_in(read_tensors(files[0]), "embeddings.cls_token", files[0])),
         origin,
-        heads=config.get("num_attention_heads", 12),  # these defaults are those of transformers
+        heads=lambda *_: config.get("num_attention_heads", 12),  # these defaults are those of transformers
         norm_eps=config.get("layer_norm_eps", 1e-12 if kind == "vit" else 1e-6),
         position_resize=POSITION_RESIZE[str(kind)],
     )
