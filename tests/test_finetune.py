@@ -222,7 +222,7 @@ def test_frozen_protocols_never_validate_on_rows_that_were_finetuned_on(tmp_path
         evaluate("knn", weights=last, data=data, split="val")
     best = finetune(*MODEL, *BASICS, "seed=3", data=data, out=tmp_path / "best")
     for setting in ("folds=2", "fractions=0.5"):
-        with pytest.raises(UserError, match="has learned all train labels"):
+        with pytest.raises(UserError, match="rows for folds and fractions"):
             evaluate("knn", setting, weights=best, data=data, split="val")
     results = [evaluate("knn", f"seed={seed}", weights=best, data=data, split="val")[0] for seed in range(4)]
     assert all(result["confusion"] == results[3]["confusion"] for result in results)

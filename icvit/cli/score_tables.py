@@ -48,7 +48,7 @@ def _overview(results: Sequence[Result]) -> Table:
         table.add_row(
             *(result["weights"], result["source"], str(len(result["channels"])), f"{result['samples']:,}"),
             f"{result['accuracy']:.1%}",
-            "-".join(f"{100 * end:.1f}" for end in result["interval"]),
+            "-".join(f"{100 * end:.1f}" for end in result["interval"] or ()) or "too few groups",
             *(f"{result[key]:.1%}" for key in ("macro_f1", "mean_average_precision") if key in result),
         )
     return table

@@ -125,12 +125,12 @@ def wells_of(rows: pa.Table) -> Text | None:
     """(n,): such as `plate7/b2`, or null. Appended rows may spell the columns otherwise."""
     columns, found = user_columns(rows), []
     while names := well_columns(columns):
-        cells = [rows[USER_COLUMN_PREFIX + name] for name in names]
-        well = pc.binary_join_element_wise(*cells, "/", null_handling="skip" if len(cells) == 1 else "emit_null")
-        found.append(pc.if_else(pc.equal(cells[-1], ""), None, unified(well)))
-        columns = [name for name in columns if name != names[-1]]
-        if len(names) > 1 and cells[0].null_count:
-            columns.remove(names[0])
+        *plate, last = (rows[USER_COLUMN_PREFIX + name] for name in names)
+        # Merged cells are saved with the first row alone filled in. Without its plate, a well is only larger.
+        filled = [cells for cells in plate if not pc.any(pc.and_(pc.equal(cells, ""), pc.not_equal(last, ""))).as_py()]
+        found.append(pc.if_else(pc.equal(last, ""), None, unified(pc.binary_join_element_wise(*filled, last, "/"))))
+        spent = [names[-1], *(name for name, cells in zip(names, plate, strict=False) if cells.null_count)]
+        columns = [name for name in columns if name not in spent]
     return pc.coalesce(*found) if found else None
 
 
@@ -149,18 +149,19 @@ def grouped_rows(source: Source, columns: str | None = None) -> pa.Table:
     """The source's rows, with `pixels` and `files`, and with all that belong together in one `group`.
 
     The user's `columns` take the place of the packed groups and wells. `stated_group` is a row's own, before any are
-    joined, and `finer_group` joins only equal images to that.
+    joined, and `finer_group` is the packed one with only equal images joined to it.
     """
     rows, wells = source.identified_table(), None
+    packed = stated_groups(rows)
     if columns:
         groups = _groups_by(rows, columns, source.name)
     else:
-        groups, wells = stated_groups(rows), wells_of(rows)
+        groups, wells = packed, wells_of(rows)
     if wells is not None and len(crossings(tie(wells, ""), numbered(rows["split"])[0])):
         wells = None  # splits that cut through wells say that those are not the unit here
     ties = [same_pixels(rows), *same_file(rows)]
     units = joined(groups, wells, ties)
-    rows = rows.append_column("stated_group", groups).append_column("finer_group", joined(groups, None, ties[:1]))
+    rows = rows.append_column("stated_group", groups).append_column("finer_group", joined(packed, None, ties[:1]))
     return rows.set_column(rows.column_names.index("group"), "group", units)
 
 

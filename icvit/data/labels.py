@@ -6,12 +6,13 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from icvit.data.dealing import deal
+from icvit.data.groups import grouped_rows
 from icvit.data.order import Sample, Stream, generator
-from icvit.data.shards import Source
+from icvit.data.shards import SEPARATOR, Source, each_label
 from icvit.errors import UserError, require
 
 HELD_OUT_SHARE = 0.2
-SEPARATOR = ";"  # between the labels of one image
 
 
 def has_labels(source: Source) -> bool:
@@ -19,8 +20,9 @@ def has_labels(source: Source) -> bool:
     return labels.null_count < len(labels)
 
 
-def labelled_rows(source: Source, split: str) -> pa.Table:
-    rows = source.table(split)
+def labelled_rows(source: Source, split: str, among: pa.Table | None = None) -> pa.Table:
+    """`among` has all of the source's rows, where the caller has read them already."""
+    rows = source.table(split) if among is None else among.filter(pc.equal(among["split"], split))
     require(
         len(rows),
         f"{source.name} has no rows in the {split} split. Give its manifest a `split` column, "
@@ -40,12 +42,12 @@ def is_multi_label(rows: pa.Table) -> bool:
 
 
 def classes_of(rows: pa.Table, multi_label: bool = False) -> list[str]:
-    return sorted((_each_label(rows)[1] if multi_label else rows["label"]).unique().to_pylist())
+    return sorted((each_label(rows["label"])[1] if multi_label else rows["label"]).unique().to_pylist())
 
 
 def class_numbers(rows: pa.Table, classes: Sequence[str], source_name: str, multi_label: bool = False) -> np.ndarray:
     """(n,): each row's place in `classes`. For several labels a row, (n, classes): true for each."""
-    owners, labels = _each_label(rows) if multi_label else (np.arange(len(rows)), rows["label"])
+    owners, labels = each_label(rows["label"]) if multi_label else (np.arange(len(rows)), rows["label"])
     numbers = pc.index_in(labels, pa.array(classes, pa.string()))
     if numbers.null_count:
         first = pc.index(numbers.is_null(), True).as_py()
@@ -58,14 +60,6 @@ def class_numbers(rows: pa.Table, classes: Sequence[str], source_name: str, mult
     present = np.zeros((len(rows), len(classes)), bool)
     present[owners, numbers.to_numpy()] = True
     return present
-
-
-def _each_label(rows: pa.Table) -> tuple[np.ndarray, pa.Array]:
-    """Every label of every row, and the row that it belongs to."""
-    lists = pc.split_pattern(rows["label"].combine_chunks(), SEPARATOR)
-    labels = pc.utf8_trim_whitespace(lists.flatten())
-    named = pc.not_equal(labels, "")
-    return lists.value_parent_indices().filter(named).to_numpy(), labels.filter(named)
 
 
 class TrainLabels:
@@ -91,26 +85,38 @@ class TrainLabels:
         return len(self.targets) / (len(self.classes) * np.bincount(self.targets))
 
 
-def train_and_validation(source: Source, seed: int) -> tuple[pa.Table, pa.Table]:
+def train_and_validation(source: Source, seed: int, first_release: bool = False) -> tuple[pa.Table, pa.Table]:
     """The train and val splits or, where there is no val, train cut in two. Never the test split."""
-    train = labelled_rows(source, "train")
     if source.count("val"):
-        return train, labelled_rows(source, "val")
-    held = checked_hold_out(train, seed, source.name)
+        return labelled_rows(source, "train"), labelled_rows(source, "val")
+    train = labelled_rows(source, "train", None if first_release else grouped_rows(source))
+    held = _first_hold_out(train, seed) if first_release else hold_out_to_choose(train, seed, source.name)
     return train.filter(~held), train.filter(held)
 
 
-def checked_hold_out(rows: pa.Table, seed: int, source_name: str) -> np.ndarray:
-    held = hold_out(rows, seed)
-    require(
-        held.any(),
-        f"{source_name} has no val split, and too few train groups in each class to hold some out. Add a val split.",
+def hold_out(rows: pa.Table, seed: int, groups: str = "group") -> np.ndarray:
+    """(n,) true for about a fifth of each class's groups. Every class keeps some rows."""
+    return deal(rows[groups], rows["label"], (1 - HELD_OUT_SHARE, HELD_OUT_SHARE), seed, needs=(0, 1)) == 1
+
+
+def hold_out_to_choose(rows: pa.Table, seed: int, source_name: str) -> np.ndarray:
+    """Rows to make a choice on. As their score is no result, wells may be cut where too few classes can spare one."""
+    for groups in ("group", "finer_group"):
+        if groups in rows.column_names and tells_classes_apart(rows.filter(held := hold_out(rows, seed, groups))):
+            return held
+    raise UserError(
+        f"{source_name} has no val split of several classes, and too few train groups in each class to hold some out. "
+        "Add val rows of each class."
     )
-    return held
 
 
-def hold_out(rows: pa.Table, seed: int) -> np.ndarray:
-    """(n,) true for about a fifth of each class. Groups stay whole, and every class keeps some rows."""
+def tells_classes_apart(rows: pa.Table) -> bool:
+    """On rows of one class, whatever always names that class scores 100%."""
+    return len(each_label(rows["label"].unique())[1].unique()) > 1
+
+
+def _first_hold_out(rows: pa.Table, seed: int) -> np.ndarray:
+    """The rows that a run of the first release held out, and still must when it resumes or is scored."""
     labels = np.unique(rows["label"].to_numpy(), return_inverse=True)[1]
     groups = np.unique(pc.coalesce(rows["group"], rows["id"]).to_numpy(), return_inverse=True)[1]
     members = np.split(np.argsort(groups, kind="stable"), np.bincount(groups).cumsum()[:-1])

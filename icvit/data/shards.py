@@ -253,8 +253,8 @@ class Source:
         if not rows["pixels"].null_count:
             return rows
         digests, missing = rows["pixels"].fill_null(0).to_numpy().copy(), rows["pixels"].is_null().to_numpy()
-        shards, slots = rows["shard"].to_numpy(), rows["slot"].to_numpy()
-        wanted = missing if thorough else missing & self._share_checksums(shards, slots)
+        _, kinds, repeats = np.unique(self.checksum_digests(rows), return_inverse=True, return_counts=True)
+        wanted = missing & (thorough | (repeats[kinds] > 1))
         for places, planes in self.plane_digests(rows.filter(wanted)):
             digests[np.flatnonzero(wanted)[places]] = image_digests(planes)
         known = pa.array(digests, mask=missing & ~wanted)
@@ -277,11 +277,12 @@ class Source:
                     row[:] = [plane_digest(plane) for plane in self.read(number, slot, range(len(row)))]
             yield places, digests
 
-    def _share_checksums(self, shards: np.ndarray, slots: np.ndarray) -> np.ndarray:
-        counts = [shard.samples for shard in self.manifest.shards]
-        sums = [image_digests(self._locations(shard)["checksums"].astype(np.uint64)) for shard in range(len(counts))]
-        _, kinds, repeats = np.unique(np.concatenate(sums), return_inverse=True, return_counts=True)
-        return (repeats[kinds] > 1)[np.cumsum([0, *counts])[shards] + slots]
+    def checksum_digests(self, rows: pa.Table) -> np.ndarray:
+        """(n,), of the compressed bytes. Any index gives them, but they change with zstd's version."""
+        counts, digests = [shard.samples for shard in self.manifest.shards], []
+        for at in map(self._locations, range(len(counts))):
+            digests.append(image_digests(at["sizes"].astype(np.uint64) << np.uint64(32) | at["checksums"].astype("u8")))
+        return np.concatenate(digests)[np.cumsum([0, *counts])[rows["shard"].to_numpy()] + rows["slot"].to_numpy()]
 
     def _table(self, split: str | None, identified: bool) -> pa.Table:
         fields = [*INDEX_SCHEMA, pa.field("shard", pa.int64()), pa.field("slot", pa.int64())]

@@ -7,17 +7,19 @@ import torch
 from torch import Tensor
 
 from icvit.console import progress
-from icvit.data.labels import class_numbers, labelled_rows, train_and_validation
+from icvit.data.groups import grouped_rows
+from icvit.data.labels import class_numbers, labelled_rows
 from icvit.errors import require
 from icvit.evaluation.config import EvalConfig, Split
 from icvit.evaluation.details import detailed_scores
 from icvit.evaluation.encoder import Encoder
 from icvit.evaluation.metrics import decide, score
-from icvit.evaluation.partitions import regrouped
+from icvit.evaluation.partitions import given_partition
+from icvit.evaluation.soundness import check_score
 
 
 def accuracy(encoder: Encoder, split: Split, config: EvalConfig) -> dict[str, Any]:
-    rows = regrouped(rows_to_score(encoder, split), config.group, encoder.source.name)
+    rows = rows_to_score(encoder, split, config)
     return detailed_scores(*_classify(encoder, rows, quiet=False), encoder.classes, rows["group"], config.seed)
 
 
@@ -25,23 +27,17 @@ def score_rows(encoder: Encoder, rows: pa.Table, quiet: bool = False) -> dict[st
     return score(*_classify(encoder, rows, quiet)) | {"samples": len(rows)}
 
 
-def rows_to_score(encoder: Encoder, split: Split) -> pa.Table:
+def rows_to_score(encoder: Encoder, split: Split, config: EvalConfig) -> pa.Table:
     require(
         encoder.classes, "These weights have no classifier. Run `icvit finetune` first, or use `eval knn` or `linear`."
     )
-    if split == "test":
-        return labelled_rows(encoder.source, "test")
-    return train_and_validation(encoder.source, held_out_seed(encoder))[1]
-
-
-def held_out_seed(encoder: Encoder) -> int:
-    """Without a val split, a finetuned model's validation rows must be the very ones that its run held out."""
-    recipe = encoder.description.recipe
-    require(
-        encoder.source.count("val") or recipe.get("keep") == "best",
-        f"{encoder.source.name} has no val split, and these weights were trained on all of its train rows.",
-    )
-    return recipe.get("seed", 0)
+    source = encoder.source
+    rows = grouped_rows(source, config.group)
+    held_out = split == "val" and not source.count("val")
+    labelled_rows(source, "train" if held_out else split, rows)
+    train, scored, _ = given_partition(rows, split, config.seed, source.name)
+    check_score(rows, [(train, scored)], config, source.name)
+    return rows.take(scored)
 
 
 def truth_of(encoder: Encoder, rows: pa.Table) -> Tensor:

@@ -21,6 +21,7 @@ from icvit.evaluation.details import detailed_scores
 from icvit.evaluation.linear import Probes
 from icvit.evaluation.nearest import NearestRows
 from icvit.evaluation.partitions import NO_ROWS, Partition, with_validation
+from icvit.evaluation.soundness import require_several_scored
 
 Classify = Callable[[np.ndarray, np.ndarray], Tensor]  # rows to learn from and rows to predict -> their classes
 
@@ -47,6 +48,8 @@ class Tasks:
         scored = {task: np.flatnonzero(columns[task] == "True") for task in part.tasks}
         for task, members in {"Train": train, **scored}.items():
             require(len(members), f"{name} has no rows for {task}. Use CHAMMI's whole enriched_meta.csv.")
+        for task, members in scored.items():
+            require_several_scored(rows.select(["label"]).take(members), f"{name}/{task}")
         groups = columns[part.leave_out][scored[part.tasks[-1]]] if part.leave_out else None
         require(
             groups is None or all(groups),

@@ -11,7 +11,7 @@ from torch import Tensor
 from icvit.evaluation.metrics import score
 
 RESAMPLES = 1000
-MIN_GROUPS = 10  # fewer say too little about their spread, so rows are resampled instead
+MIN_GROUPS = 10  # fewer say too little about their spread
 
 
 def detailed_scores(
@@ -51,8 +51,10 @@ def _intervals(
     """95% percentile intervals. Whole groups are resampled, because the cells of a well are right or wrong together."""
     rows = true.shape[0]
     units = groups.combine_chunks().dictionary_encode().indices.to_numpy()
-    by_group = MIN_GROUPS <= units.max() + 1 < rows
-    members = sparse.csr_array((np.ones(rows), (units if by_group else np.arange(rows), np.arange(rows))))
+    by_group = units.max() + 1 < rows
+    if by_group and units.max() + 1 < MIN_GROUPS:
+        return dict.fromkeys(("interval", "macro_f1_interval", "resampled"))
+    members = sparse.csr_array((np.ones(rows), (units, np.arange(rows))))
     right, sizes = members @ (abs(true - predicted).sum(axis=1) == 0), members.sum(axis=1)
     hits, support, named = ((members @ part).T for part in (true * predicted, true, predicted))
     rng, count, scores = np.random.default_rng(seed), len(sizes), []

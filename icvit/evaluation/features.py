@@ -13,6 +13,7 @@ from torch import Tensor
 
 from icvit import distributed, tensorfile
 from icvit.console import progress, say
+from icvit.data.cache import Lease, make_room
 from icvit.errors import UserError
 from icvit.evaluation.config import FeatureConfig
 from icvit.evaluation.encoder import Encoder
@@ -40,6 +41,7 @@ class Features:
     def __init__(self, encoder: Encoder, weights_fingerprint: str | None) -> None:
         """Without a fingerprint nothing is cached."""
         self.encoder, self.weights_fingerprint = encoder, weights_fingerprint
+        self.lease = Lease()
         backbone, asked = encoder.description.backbone, encoder.config.features
         self.width, self.asked = backbone.width, asked
         self.grid_blocks = min(GRID_BLOCKS, backbone.depth)
@@ -101,6 +103,7 @@ class Features:
         if self.weights_fingerprint is None:
             return self._compute(rows, every, advance)
         path = cache_folder() / "features" / f"{self._key(rows, every)}.safetensors"
+        self.lease.add(path)
         features = _load(path)
         # Processes compute together, so they must agree, and those on another machine may not see the file.
         if distributed.total(torch.tensor(int(features is None), device=self.encoder.device)) or features is None:
@@ -149,7 +152,7 @@ def _load(path: Path) -> Tensor | None:
 def _save(path: Path, features: Tensor) -> bool:
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        if room := shutil.disk_usage(path.parent).free > features.nbytes + SPARE_BYTES:
+        if room := make_room(features.nbytes) and shutil.disk_usage(path.parent).free > features.nbytes + SPARE_BYTES:
             tensorfile.write(path, {"features": features}, {})
     except (OSError, UserError):
         return False
@@ -158,4 +161,4 @@ def _save(path: Path, features: Tensor) -> bool:
 
 @cache
 def _warn_once(folder: Path) -> None:
-    say(f"{folder} is full or read-only, so features are not kept. Set ICVIT_CACHE to another folder.")
+    say(f"{folder} is full or read-only, so features are not kept. Raise ICVIT_CACHE_GB, or move ICVIT_CACHE.")

@@ -16,13 +16,21 @@ from icvit.evaluation.encoder import Encoder
 from icvit.evaluation.knn import knn_predict
 from icvit.evaluation.metrics import score
 from icvit.evaluation.partitions import require_several
+from icvit.evaluation.soundness import require_several_scored
 
 MAX_SOURCES = 8
 MIN_ROWS, MAX_ROWS = 100, 5000  # of a source
 
 
 class KnnMonitor:
-    def __init__(self, encoders: Sequence[Encoder], planes: int, seed: int, first_row: dict[str, float]) -> None:
+    def __init__(
+        self,
+        encoders: Sequence[Encoder],
+        planes: int,
+        seed: int,
+        first_row: dict[str, float],
+        first_release: bool = False,
+    ) -> None:
         """Each score embeds about `planes` single-channel images. `first_row` holds the scores at step 0, if known."""
         self.at_start = first_row
         self.watched: list[tuple[Encoder, list[pa.Table], list[str]]] = []
@@ -30,7 +38,8 @@ class KnnMonitor:
             if len(self.watched) < MAX_SOURCES and has_labels(encoder.source):
                 rows = planes // (min(len(encoders), MAX_SOURCES) * len(encoder.channels))
                 try:
-                    self.watched.append((encoder, *_choose_rows(encoder, int(np.clip(rows, MIN_ROWS, MAX_ROWS)), seed)))
+                    limit = int(np.clip(rows, MIN_ROWS, MAX_ROWS))
+                    self.watched.append((encoder, *_choose_rows(encoder, limit, seed, first_release)))
                 except UserError as error:  # pretraining needs no labels, so this is no reason to stop
                     say(f"No running k-NN score for {encoder.source.name}. {error}")
 
@@ -58,10 +67,11 @@ def _examples(encoder: Encoder, rows: pa.Table, classes: list[str]) -> tuple[Ten
     return features, torch.from_numpy(class_numbers(rows, classes, name))
 
 
-def _choose_rows(encoder: Encoder, limit: int, seed: int) -> tuple[list[pa.Table], list[str]]:
-    tables = train_and_validation(encoder.source, seed)
+def _choose_rows(encoder: Encoder, limit: int, seed: int, first_release: bool) -> tuple[list[pa.Table], list[str]]:
+    tables = train_and_validation(encoder.source, seed, first_release)
     classes = classes_of(tables[0])
     require_several(classes, encoder.source.name)
+    require_several_scored(tables[1], encoder.source.name)
     class_numbers(tables[1], classes, encoder.source.name)
     rng = generator(seed, Stream.HOLDOUT, 1)
     counts = limit * 2 // 3, limit // 3

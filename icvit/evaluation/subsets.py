@@ -22,7 +22,7 @@ from icvit.evaluation.frozen import describe
 from icvit.evaluation.inference import Outputs
 from icvit.evaluation.knn import knn_predict
 from icvit.evaluation.metrics import main_measure, score
-from icvit.evaluation.partitions import Problem, pose, regrouped
+from icvit.evaluation.partitions import Problem, pose
 from icvit.evaluation.subset_passes import Subset, knn_on_subsets, logits_on_subsets
 from icvit.models.channel_vit import ChannelViT
 
@@ -36,7 +36,7 @@ def subsets(features: Features, split: Split, config: EvalConfig) -> dict[str, A
     if len(chosen) < possible:
         say(f"Scoring a sample of {len(chosen):,} of the {possible:,} channel subsets. subsets.limit sets its size.")
     if encoder.classes:
-        rows = regrouped(rows_to_score(encoder, split), config.group, encoder.source.name)
+        rows = rows_to_score(encoder, split, config)
         truth = truth_of(encoder, rows)
         with progress(f"Classifying {encoder.source.name}", len(rows)) as advance:
             outputs = encoder.run(rows, advance, lambda inputs: _classify(encoder, inputs, chosen))

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pyarrow.compute as pc
 import torch
 from torch import Tensor
 
@@ -22,6 +23,7 @@ from icvit.evaluation.chammi import Tasks, summarize
 from icvit.evaluation.config import EvalConfig
 from icvit.evaluation.encoder import Encoder
 from icvit.evaluation.features import Features
+from icvit.evaluation.learned import has_learned_labels, require_unlearned
 from icvit.files import Addresses, each_address
 from icvit.jobs.encoders import open_encoder
 from icvit.jobs.scores import about_weights, save_result, scores_folder
@@ -75,6 +77,9 @@ def _score_features(folder: Path, data: Sequence[str], config: EvalConfig, out: 
 def _score_weights(
     weights: Weights, encoders: Sequence[Encoder], tasks: Sequence[Tasks], config: EvalConfig, out: Path | None
 ) -> dict[str, Any]:
+    for source in (encoder.source for encoder in encoders if has_learned_labels(weights)):
+        rows = source.identified_table().filter(pc.field("split") == "test")
+        require_unlearned(weights, source, rows, "task rows", "Finetune on CHAMMI's Train rows only.")
     out = _claim_folder(weights, encoders, config, out) if distributed.rank() == 0 else None
     scores: Scores = {}
     for encoder, part in zip(encoders, tasks, strict=True):

@@ -1,7 +1,6 @@
 """`icvit eval`: scores of weights on labelled data."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -14,15 +13,15 @@ from icvit.data.packing.ownership import SKIPPED
 from icvit.data.shards import Source
 from icvit.errors import require, suggest
 from icvit.evaluation import frozen
-from icvit.evaluation.accuracy import accuracy, held_out_seed
+from icvit.evaluation.accuracy import accuracy
 from icvit.evaluation.config import EvalConfig, Split
 from icvit.evaluation.features import Features
+from icvit.evaluation.learned import scorable
 from icvit.evaluation.subsets import subsets
 from icvit.files import Addresses, each_address
 from icvit.jobs.encoders import open_encoder
 from icvit.jobs.scores import about_weights, save_result
 from icvit.jobs.sources import open_sources
-from icvit.weights.matching import own_source
 from icvit.weights.store import Weights, load_weights
 
 PROTOCOLS = {
@@ -72,16 +71,10 @@ def _score(
     config: EvalConfig,
     device: torch.device,
 ) -> dict[str, Any]:
-    encoder, scaling = open_encoder(weights, source, channels, config, device, self_contained=True)
-    own_classifier = protocol == "accuracy" or (protocol == "subsets" and encoder.classes)
+    own_classifier = protocol == "accuracy" or (protocol == "subsets" and weights.description.finetuned)
     require(not (own_classifier and config.folds), "folds needs a classifier to fit anew. Use it with knn or linear.")
-    if encoder.classes and own_source(weights.description, source):
-        require(
-            not (config.folds or config.fractions),
-            f"{weights.address} has learned all train labels of {source.name}, which would inflate the scores of folds "
-            "and fractions. Use the weights that it started from.",
-        )
-        config = replace(config, seed=held_out_seed(encoder)) if split == "val" else config
+    source = scorable(weights, source, split, config)
+    encoder, scaling = open_encoder(weights, source, channels, config, device, self_contained=True)
     scores = PROTOCOLS[protocol](Features(encoder, weights.fingerprint if config.cache else None), split, config)
     result = {
         "protocol": protocol,

@@ -1,8 +1,9 @@
 """`icvit finetune`: a classifier on all channels, from pretrained weights or from scratch."""
 
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -11,7 +12,14 @@ import torch
 from icvit import distributed, hardware
 from icvit.config import Settings
 from icvit.console import hushed, say
-from icvit.data.labels import TrainLabels, class_numbers, is_multi_label, labelled_rows, train_and_validation
+from icvit.data.labels import (
+    TrainLabels,
+    class_numbers,
+    is_multi_label,
+    labelled_rows,
+    tells_classes_apart,
+    train_and_validation,
+)
 from icvit.data.loader import TrainingSamples
 from icvit.data.order import source_shares
 from icvit.data.paths import drop_rates
@@ -30,6 +38,8 @@ from icvit.tasks.supervised import Supervised
 from icvit.tasks.supervised_config import FinetuneConfig
 from icvit.training.run import Run
 from icvit.weights.description import Description, TrainedSource
+from icvit.weights.first_release import memory_of
+from icvit.weights.memory import Memory
 from icvit.weights.store import Weights, header
 from icvit.weights.transfer import load_into_channel_vit
 
@@ -40,7 +50,8 @@ def finetune(*settings: str, data: Addresses, out: str | Path, weights: str | Pa
     with distributed.process_group(device):
         request = RunRequest(FinetuneConfig, settings, data, out, weights, resolve)
         if not request.finished():
-            train(request, Finetuning(request.config, request.sources, request.start, device), device)
+            job = Finetuning(request.config, request.sources, request.start, device, request.run.is_first_release())
+            train(request, job, device)
     return request.run.folder
 
 
@@ -50,7 +61,7 @@ def rehearse(
     """Raise the mistakes that `finetune` would, without training or writing."""
     request = RunRequest(FinetuneConfig, settings, data, out, weights, resolve)
     with hushed():
-        Finetuning(request.config, request.sources, request.start, torch.device("cpu"))
+        Finetuning(request.config, request.sources, request.start, torch.device("cpu"), request.run.is_first_release())
     return request
 
 
@@ -63,7 +74,7 @@ def resolve(config: FinetuneConfig, settings: Settings, request: RunRequest[Fine
     require(start or not config.freeze_backbone, "freeze_backbone=true needs --weights to freeze.")
     adapted = shape_model(config, settings, request)
     config.model.in_channels = 1
-    train = [_rows(config, source)[0] for source in sources]
+    train = [_rows(config, source, request.run.is_first_release())[0] for source in sources]
     if config.classifier.multi_label is None:
         config.classifier.multi_label = any(map(is_multi_label, train))
         config.classifier.__post_init__()
@@ -76,10 +87,12 @@ def resolve(config: FinetuneConfig, settings: Settings, request: RunRequest[Fine
     return adapted
 
 
-def _rows(config: FinetuneConfig, source: Source) -> tuple[pa.Table, pa.Table | None]:
+def _rows(config: FinetuneConfig, source: Source, first_release: bool) -> tuple[pa.Table, pa.Table | None]:
     """Rows to train and to validate on. Train rows are only held out where the best weights must be chosen."""
     if config.keep == "best" or (source.count("val") and config.eval_every != 0):
-        return train_and_validation(source, config.seed)
+        train, validation = train_and_validation(source, config.seed, first_release)
+        if config.keep == "best" or tells_classes_apart(validation):
+            return train, validation
     return labelled_rows(source, "train"), None
 
 
@@ -87,15 +100,25 @@ class Finetuning:
     """The task of a finetuning run, its batches and its validation."""
 
     def __init__(
-        self, config: FinetuneConfig, sources: Sequence[Source], start: Weights | None, device: torch.device
+        self,
+        config: FinetuneConfig,
+        sources: Sequence[Source],
+        start: Weights | None,
+        device: torch.device,
+        first_release: bool = False,
     ) -> None:
         self.config, self.sources = config, sources
         multi_label = bool(config.classifier.multi_label)
-        train, self.validation = zip(*(_rows(config, source) for source in sources), strict=True)
+        train, self.validation = zip(*(_rows(config, source, first_release) for source in sources), strict=True)
         labels = [TrainLabels(source, rows, multi_label) for source, rows in zip(sources, train, strict=True)]
         for source, rows, known in zip(sources, self.validation, labels, strict=True):
             if rows is not None:  # an unknown class should stop the run now, not at its first score
                 class_numbers(rows, known.classes, source.name, multi_label)
+                require(
+                    first_release or tells_classes_apart(rows),
+                    f"The val rows of {source.name} all have one class, so they cannot tell which weights are best. "
+                    "Add val rows of other classes, or set keep=last.",
+                )
         self.shares = source_shares(sources, config.data.weights, [len(rows) for rows in train])
         self.batches = self._batches(train, labels)
         trained = [TrainedSource.of(source, known.classes) for source, known in zip(sources, labels, strict=True)]
@@ -109,9 +132,17 @@ class Finetuning:
         say(f"Finetuning {self.description.kind()} of {millions:.1f}M parameters.")
         new = load_into_channel_vit(model, start, self.description) if start else list(model.state_dict())
         self.task = Supervised(config, model, labels, new).to(device)
-        self.header = header(self.description, self.task.weights_prefix)
+        self.train, self.start = train, start
         self.flop_per_image = config.flop_per_image(self.shares @ [len(source.channel_names) for source in sources])
         announce(config, sources, self.shares, [len(rows) for rows in train])
+
+    @cached_property
+    def header(self) -> dict[str, Any]:
+        memory = None
+        if distributed.rank() == 0:  # which alone saves
+            earlier = memory_of(self.start, self.sources)
+            memory = Memory.joined([*map(Memory.of, self.sources, self.train), *([earlier] if earlier else [])])
+        return header(self.description, self.task.weights_prefix, memory)
 
     def _batches(self, train: Sequence[pa.Table], labels: Sequence[TrainLabels]) -> SupervisedBatches:
         config, layout = self.config, batch_layout(self.config)

@@ -28,6 +28,7 @@ from icvit.tasks.distillation import Distillation
 from icvit.tasks.distillation_config import PretrainConfig
 from icvit.training.run import Run
 from icvit.weights.description import Description, TrainedSource
+from icvit.weights.first_release import memory_of
 from icvit.weights.store import Weights, header
 from icvit.weights.strict import load_strictly
 
@@ -100,7 +101,7 @@ class Pretraining:
         }
         trained = [TrainedSource.of(source) for source in sources]
         self.description = Description(config.model, config.data.normalize, trained, recipe, fit=config.data.fit)
-        self.header = header(self.description, "task.teacher.backbone.")
+        self.header = header(self.description, "task.teacher.backbone.", memory_of(start, sources))
         self.flop_per_image = config.flop_per_image(self.batches.most_channels // config.model.in_channels)
         say(
             f"Pretraining a ViT of {sum(p.numel() for p in backbone.parameters()) / 1e6:.1f}M parameters with "
@@ -118,7 +119,8 @@ class Pretraining:
                 statistics = statistics_for(config.data.normalize, source.manifest.channels)
                 encoders.append(Encoder(teacher, self.description, source, source.channel_names, statistics, settings))
         planes = int(MONITOR_PLANES_PER_IMAGE * (config.steps or 0) * config.batch_size)
-        return KnnMonitor(encoders, planes, config.seed, next((row for row in run.metrics() if row["step"] == 0), {}))
+        first_row = next((row for row in run.metrics() if row["step"] == 0), {})
+        return KnnMonitor(encoders, planes, config.seed, first_row, run.is_first_release())
 
 
 def pretraining_batches(config: PretrainConfig, sources: Sequence[Source], shares: np.ndarray) -> MultiCropBatches:

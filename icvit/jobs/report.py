@@ -17,7 +17,7 @@ from icvit.files import Addresses, address_digest, write_text
 from icvit.jobs.encoders import open_encoder
 from icvit.jobs.inspect_run import inspect_run
 from icvit.jobs.scores import saved_scores
-from icvit.jobs.sources import open_sources
+from icvit.jobs.sources import open_leased, open_sources
 from icvit.reporting.page import SIGNATURE, Subject, render
 from icvit.reporting.portrait import Portrait, portray
 from icvit.reporting.scores import illustrate
@@ -97,7 +97,7 @@ def _own_sources(run: Run, notes: list[str]) -> list[Source]:
     sources = []
     for (name, _), address in list(zip(record["data"], record["addresses"], strict=True))[:MAX_SOURCES]:
         try:
-            sources.append(Source(address))
+            sources.append(open_leased(address))
             sources[-1].name = name
         except UserError:
             notes.append(f"No pictures of {name}, whose shards have moved or cannot be read. Give them with --data.")

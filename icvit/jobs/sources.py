@@ -38,16 +38,22 @@ def open_shards(path: Path) -> list[Source]:
     folders = [path] if _holds_shards(path) else [child for child in inside if _holds_shards(child)]
     sources = []
     for folder in folders:
-        lease = cache.Lease()
-        if folder.resolve().parent == (cache_folder() / "shards").resolve():
-            lease.add(cache_folder() / "shards" / folder.resolve().name)
         require(
             (folder / MANIFEST).exists(),
             f"{folder} has no {MANIFEST}, so its packing or copying did not finish. Run that command again.",
         )
-        sources.append(_checked(Source(str(folder.absolute()))))
-        sources[-1].lease = lease
+        sources.append(_checked(open_leased(str(folder.absolute()))))
     return sources
+
+
+def open_leased(address: str) -> Source:
+    """One shard folder. If it lies in the cache, it stays there while it is open."""
+    folder, cached, lease = Path(address).resolve(), cache_folder() / "shards", cache.Lease()
+    if folder.parent == cached.resolve():
+        lease.add(cached / folder.name)
+    source = Source(address)
+    source.lease = lease
+    return source
 
 
 def _open_remote(address: str) -> list[Source]:

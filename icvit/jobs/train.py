@@ -35,8 +35,11 @@ class Batches(Protocol):
 class Job(Protocol):
     """Pretraining or finetuning, ready to start."""
 
-    header: dict[str, Any]  # goes into every checkpoint
     flop_per_image: float
+
+    @property
+    def header(self) -> dict[str, Any]:
+        """Goes into every checkpoint."""
 
     @property
     def task(self) -> Task: ...

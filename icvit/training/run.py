@@ -27,6 +27,10 @@ class Run:
     def exists(self) -> bool:
         return self.record_file.is_file()
 
+    def is_first_release(self) -> bool:
+        """Such a run took its validation rows from train by another rule, and keeps them."""
+        return self.exists() and "hold_out" not in self.record()
+
     def owns(self, path: Path) -> bool:
         """Whether `path` may lie in the folder of a new run: hidden, or left by a start that was cut off."""
         started = self.metrics_file.exists() and self.metrics_file.stat().st_size == 0
@@ -35,6 +39,7 @@ class Run:
     def create(self, config_yaml: str, record: dict[str, Any]) -> None:
         """`record` is what a resume must find unchanged. It is written last, and marks the folder as a run."""
         stamp = {"format_version": FORMAT_VERSION, "icvit_version": __version__, "id": uuid.uuid4().hex[:12]}
+        stamp["hold_out"] = "dealt"
         write_text(self.metrics_file, "")
         write_text(self.config_file, config_yaml)
         write_text(self.record_file, json.dumps(stamp | record, indent=1))
@@ -49,7 +54,7 @@ class Run:
 
     def checkpoints(self) -> list[Path]:
         """Oldest first."""
-        return sorted((self.folder / "checkpoints").glob("step-*.safetensors"))
+        return sorted((self.folder / "checkpoints").glob("step-" + "[0-9]" * 9 + ".safetensors"))
 
     def checkpoint_of(self, step: int) -> Path:
         return self.folder / "checkpoints" / f"step-{step:09d}.safetensors"
@@ -61,8 +66,9 @@ class Run:
 
     def save_checkpoint(self, step: int, tensors: dict[str, Tensor], header: dict[str, Any]) -> None:
         path = self.checkpoint_of(step)
-        for cut_off in [*path.parent.glob(".*.partial"), *path.parent.glob(".tmp*")]:  # by a kill; they take up room
-            cut_off.unlink()
+        for pattern in (".step-*.safetensors.*.partial", ".tmp" + "[0-9A-Za-z]" * 6):  # ours, and safetensors' own
+            for cut_off in path.parent.glob(pattern):  # by a kill; they take up room
+                cut_off.unlink()
         tensorfile.write(path, tensors, {**header, "step": step})
         for old in self.checkpoints()[:-KEPT_CHECKPOINTS]:
             old.unlink()

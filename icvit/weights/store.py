@@ -20,6 +20,7 @@ from icvit.training.run import Run
 from icvit.weights.description import Description
 from icvit.weights.foreign import huggingface, timm
 from icvit.weights.foreign.checkpoints import import_checkpoint
+from icvit.weights.memory import Memory
 from icvit.weights.sidecar import read_json, read_sidecar
 from icvit.weights.strict import load_strictly
 
@@ -32,6 +33,7 @@ class Weights:
     description: Description
     tensors: dict[str, Tensor]
     step: int | None = None  # of the run, when they were saved
+    memory: Memory | None = None  # of the images whose labels they, or those that they started from, have learned
 
     def model(self) -> ViT | ChannelViT:
         """The model as it was trained, in evaluation mode."""
@@ -71,12 +73,14 @@ class Weights:
         return digest.hexdigest()[:16]
 
     def save(self, folder: Path) -> None:
-        tensorfile.write(folder / EXPORT_FILE, self.tensors, header(self.description, "") | {"step": self.step})
+        tensorfile.write(
+            folder / EXPORT_FILE, self.tensors, header(self.description, "", self.memory) | {"step": self.step}
+        )
 
 
-def header(description: Description, prefix: str) -> dict[str, Any]:
+def header(description: Description, prefix: str, memory: Memory | None) -> dict[str, Any]:
     """The header that makes a file loadable as weights: those of its tensors whose names start with `prefix`."""
-    return {"description": description.to_json(), "prefix": prefix}
+    return {"description": description.to_json(), "prefix": prefix, "memory": memory and memory.to_text()}
 
 
 def load_weights(address: str | Path, heads: int | None = None) -> Weights:
@@ -108,7 +112,8 @@ def load_weights(address: str | Path, heads: int | None = None) -> Weights:
     description = Description.from_json(found["description"])
     if (found["step"] or 0) < description.recipe.get("steps", 0) and Run(place).exists():
         say(f"Using {address} as it was at step {found['step']} of {description.recipe['steps']}.")
-    return Weights(address, description, tensorfile.read_tensors(path, found["prefix"]), found["step"])
+    memory = Memory.from_text(found["memory"]) if found.get("memory") else None
+    return Weights(address, description, tensorfile.read_tensors(path, found["prefix"]), found["step"], memory)
 
 
 def _is_described(folder: Path) -> bool:

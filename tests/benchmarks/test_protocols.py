@@ -57,7 +57,7 @@ def test_whatever_changes_features_misses_the_cache(embedded, pretrained, noisy,
     images = np.arange(4 * 64, dtype=np.uint8).reshape(4, 1, 8, 8)
     for images[3, 0, 0, 0] in (0, 1):  # another test pixel at one address, so with the same statistics
         shutil.rmtree(tmp_path / "sets", ignore_errors=True)
-        source = pack_arrays(tmp_path / "sets/set", images, label="abab", split=["train"] * 3 + ["test"])
+        source = pack_arrays(tmp_path / "sets/set", images, label="abab", split=["train"] * 2 + ["test"] * 2)
         assert embedded("knn", pretrained, source) == 4
 
 
@@ -160,7 +160,7 @@ def test_several_weights_give_one_table_and_results_are_saved_in_their_folders(
     ("protocol", "setting", "message"),
     [
         ("knn", "group=wel", "Did you mean well"),
-        ("knn", "group=well", "'w0' of noisy is in both train and test"),
+        ("knn", "group=well", "'w3' of noisy is in both train and test"),
         ("knn", "folds=100", "needs as many groups"),
         ("knn", "fractions=10", "at most 1"),
         ("knn", "partial=w", "no channel 'w'"),

@@ -15,6 +15,7 @@ from icvit.errors import UserError
 from icvit.evaluation import chammi_files
 from icvit.jobs.demo import demo_commands
 from icvit.jobs.sources import open_sources
+from icvit.training.run import Run
 
 
 @pytest.fixture
@@ -129,3 +130,12 @@ def test_another_process_keeps_its_copy_until_it_is_killed(folder, monkeypatch):
         reader.kill()
     open_sources(shutil.copytree("set", "third"))
     assert not theirs.exists() and len(cached()) == 1
+
+
+def test_a_run_prunes_only_its_own_checkpoints():
+    kept = [
+        mine(f"run/checkpoints/{name}") for name in ("step-000000001-best.safetensors", ".tmp-notes", ".my.partial")
+    ]
+    for step in range(2, 6):
+        Run(Path("run")).save_checkpoint(step, {}, {})
+    assert all(is_kept() for is_kept in kept) and len(list(Path("run/checkpoints").iterdir())) == 5

@@ -134,6 +134,12 @@ def test_wells_stay_whole_in_any_spelling(names, listing, pack):
     assert (splits[:10] != splits[10:]).any()  # a well of another plate is another well
 
 
+def test_wells_stay_whole_where_the_plate_was_a_merged_cell(listing, pack):
+    table = listing(path=paths(40), plate=["p1", ""] * 20, well=[f"A{number // 2}" for number in range(40)])
+    splits = list(split_of(pack(table, split="50,0,50")).values())
+    assert splits[::2] == splits[1::2]
+
+
 def test_appended_rows_follow_their_well(listing, pack):
     wells = [f"A{number:02d}" for number in range(20)]
     pack(listing(path=paths(20), Metadata_Plate=["1,007"] * 20, Metadata_Well=wells), "out", split=THREE)
@@ -143,6 +149,13 @@ def test_appended_rows_follow_their_well(listing, pack):
     pack(listing(path=paths(2), split=["train", "test"], well=wells[:2]), "stated")
     with pytest.raises(UserError, match="keeps its wells whole"):
         pack(listing(path=["other.npy"], split=["test"], well=wells[:1]), "stated", append=True)
+
+
+def test_a_well_that_is_cut_already_does_not_pull_crops_from_their_field(listing, pack):
+    cells = {"path": paths(10), "y": [8] * 10, "well": ["A1"] * 10}
+    pack(listing(x=[6] * 10, **cells), "out", crop=8, split="50,0,50", group="path")
+    splits = list(split_of(pack(listing(x=[12] * 10, **cells), "out", crop=8, split="50,0,50", append=True)).values())
+    assert splits[:10] == splits[10:]
 
 
 def test_a_row_that_belongs_to_two_splits_is_refused(listing, pack):

@@ -101,9 +101,10 @@ class Splits:
         names, ties = list(shares), groups.same_file(rows)
         if written is not None:
             ties.append(self._same_pixels(written))
-        units = groups.joined(groups.stated_groups(rows), rows["well"], ties)
+        wells = pc.if_else(pc.is_in(rows["well"], self._cut_wells()), None, rows["well"])
+        units = groups.joined(groups.stated_groups(rows), wells, ties)
         fixed = pc.index_in(rows["split"], pa.array(names)).fill_null(FREE).to_numpy()
-        self._check_no_bridge(units, fixed)
+        self._check_no_bridge(units, wells, fixed)
         count = len(units.unique())
         by_wells = rows["well"].null_count < len(rows)
         finer = "A well is one group; to split within wells, pass --group path. " if by_wells else ""
@@ -130,14 +131,14 @@ class Splits:
         link = groups.same_pixels(samples, flat_too=alone.to_numpy())
         return link._replace(rows=owners[link.rows])
 
-    def _check_no_bridge(self, units: pa.Array, fixed: np.ndarray) -> None:
+    def _check_no_bridge(self, units: pa.Array, wells: groups.Text, fixed: np.ndarray) -> None:
         """A new row cannot follow two packed rows that lie apart, unless they belonged together before it came."""
         old = self.rows[: self.packed]
         pairs = groups.crossings(groups.tie(units[: self.packed], ""), fixed)
         if not len(pairs):
             return
         before = groups.joined(
-            groups.stated_groups(old), old["well"], [*groups.same_file(old), groups.same_pixels(old)]
+            groups.stated_groups(old), wells[: self.packed], [*groups.same_file(old), groups.same_pixels(old)]
         )
         apart = pairs[pc.not_equal(before.take(pairs[:, 0]), before.take(pairs[:, 1])).to_numpy(zero_copy_only=False)]
         for first, second in (old.take(pair).to_pylist() for pair in apart[:1]):
@@ -152,7 +153,7 @@ class Splits:
         rows, sides = self.rows, groups.numbered(self.rows["split"])[0]
         if not sides.any():
             return
-        for link in (*groups.same_file(rows), groups.tie(groups.stated_groups(rows), ""), *self._kept_wells(sides)):
+        for link in (*groups.same_file(rows), groups.tie(groups.stated_groups(rows), ""), *self._kept_wells()):
             pairs = groups.crossings(link, sides)
             for row, other in (rows.take(pair).to_pylist() for pair in pairs[pairs[:, 0] >= self.packed][:1]):
                 where = f"in both {other['split']} and {row['split']} (see {other['id']} and {row['id']})"
@@ -164,13 +165,17 @@ class Splits:
                 what = "A file" if link.reason else f"The group '{row['group']}'"
                 raise UserError(f"{what} is {where}, which would inflate scores. Put all its rows in one split.")
 
-    def _kept_wells(self, sides: np.ndarray) -> list[groups.Tie]:
+    def _kept_wells(self) -> list[groups.Tie]:
         """One table may state splits that cut wells. An addition may not be the first to, unless it has groups."""
-        link = groups.tie(self.rows["well"], "well")
-        old = link.rows < self.packed
-        stated = any(entry.group for entry in self.entries)
-        cut_before = len(groups.crossings(groups.Tie(link.rows[old], link.keys[old], ""), sides))
-        return [link] if old.any() and not (stated or cut_before) else []
+        if self.rows["well"][: self.packed].null_count == self.packed or len(self._cut_wells()):
+            return []
+        return [] if any(entry.group for entry in self.entries) else [groups.tie(self.rows["well"], "well")]
+
+    def _cut_wells(self) -> pa.Array:
+        """Those that lie in several splits already, and so cannot say where a new row belongs."""
+        old = self.rows[: self.packed]
+        pairs = groups.crossings(groups.tie(old["well"], ""), groups.numbered(old["split"])[0])
+        return old["well"].take(pairs[:, 0]).unique()
 
 
 def _file_name(id: str) -> list[str]:
