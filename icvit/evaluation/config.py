@@ -103,7 +103,7 @@ class EvalConfig(EmbedConfig):
     subsets: SubsetConfig = field(default_factory=SubsetConfig)
     chammi: ChammiConfig = field(default_factory=ChammiConfig)
     fractions: list[float] = field(default_factory=list)  # also score with these shares of each class's train rows
-    group: str | None = None  # a column whose rows stay on one side, in place of the groups given when packing
+    group: str | None = None  # columns such as plate,well whose rows stay on one side, in place of the packed groups
     folds: int | None = None  # cross-validate by group over the train and val rows, in place of --split
     cache: bool = True  # keep features for the next classifier
 
