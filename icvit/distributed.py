@@ -1,10 +1,12 @@
 """Several processes as one. With a single process every function here does nothing."""
 
 import os
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 from datetime import timedelta
+from functools import partial
 from typing import Any, TypeVar
 
 import torch
@@ -14,6 +16,7 @@ from torch import Tensor
 from icvit.errors import UserError, require
 
 Result = TypeVar("Result")
+Collective = Callable[[], Any]
 
 PATIENCE = timedelta(minutes=30)  # with a process that neither answers nor ends, such as one on a lost node
 
@@ -57,6 +60,9 @@ def process_group(device: torch.device) -> Iterator[None]:
         yield
         return
     on_gpu = device.type == "cuda"
+    local = int(os.environ["LOCAL_WORLD_SIZE"]) if dist.is_torchelastic_launched() else 1
+    if on_gpu and local > torch.cuda.device_count():
+        raise UserError(f"{local} processes cannot share {torch.cuda.device_count()} GPUs. Lower --nproc-per-node.")
     dist.init_process_group("nccl" if on_gpu else "gloo", timeout=PATIENCE, device_id=device if on_gpu else None)
     failed = False
     try:
@@ -112,21 +118,62 @@ def greatest(numbers: Sequence[int], device: torch.device) -> list[int]:
     return values.tolist()
 
 
-def total(values: Tensor) -> Tensor:
-    """The sum over processes."""
+_interceptor: ContextVar[Callable[[Collective], None] | None] = ContextVar("interceptor", default=None)
+
+
+@contextmanager
+def intercepted(interceptor: Callable[[Collective], None]) -> Iterator[None]:
+    """Within this block, the all-reduces of a step are handed to `interceptor` and not run."""
+    token = _interceptor.set(interceptor)
+    try:
+        yield
+    finally:
+        _interceptor.reset(token)
+
+
+def alone() -> AbstractContextManager[None]:
+    """Within this block a step leaves out its all-reduces, so that one process can try it without the others."""
+    return intercepted(lambda collective: None)
+
+
+def run_collective(collective: Collective) -> None:
+    interceptor = _interceptor.get()
+    interceptor(collective) if interceptor else collective()
+
+
+def _reduced(values: Tensor, operation: Any) -> Tensor:
     if world_size() > 1:
         values = values.clone()
-        dist.all_reduce(values)
+        run_collective(partial(dist.all_reduce, values, operation))
     return values
+
+
+def total(values: Tensor) -> Tensor:
+    """The sum over processes."""
+    return _reduced(values, dist.ReduceOp.SUM)
 
 
 def logsumexp(values: Tensor) -> Tensor:
     """The log of the sum of exponentials over processes."""
     if world_size() == 1:
         return values
-    peak = values.clone()
-    dist.all_reduce(peak, dist.ReduceOp.MAX)
+    peak = _reduced(values, dist.ReduceOp.MAX)
     return total((values - peak).exp()).log() + peak
+
+
+def average(tensors: list[Tensor]) -> None:
+    """Replace each tensor by its mean over processes, in one all-reduce."""
+    if world_size() > 1:
+        flat = torch.cat([tensor.flatten() for tensor in tensors]).div_(world_size())
+        run_collective(partial(dist.all_reduce, flat))
+        parts = flat.split([tensor.numel() for tensor in tensors])
+        torch._foreach_copy_(tensors, [part.view_as(tensor) for part, tensor in zip(parts, tensors, strict=True)])
+
+
+def copy_from_first(tensors: Iterable[Tensor]) -> None:
+    """Equal seeds need not give equal weights on nodes with different processors."""
+    for tensor in tensors if world_size() > 1 else ():
+        dist.broadcast(tensor.detach(), 0)
 
 
 def concatenate(rows: Tensor) -> Tensor:

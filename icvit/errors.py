@@ -1,7 +1,9 @@
 """The one kind of error that is the user's to fix."""
 
 import difflib
-from collections.abc import Iterable
+import re
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 
 
 class UserError(Exception):
@@ -11,6 +13,19 @@ class UserError(Exception):
 def require(condition: object, message: str) -> None:
     if not condition:
         raise UserError(message)
+
+
+@contextmanager
+def explaining_memory_errors(remedy: str) -> Iterator[None]:
+    """torch reports a shortage as a RuntimeError, in other words for each device."""
+    try:
+        yield
+    except (MemoryError, RuntimeError) as error:
+        words = re.search("out of memory|allocate memory|bad_alloc", str(error))
+        if isinstance(error, MemoryError) or words:
+            device = "The GPU" if "CUDA" in str(error) else "This process"
+            raise UserError(f"{device} has run out of memory. {remedy}") from error
+        raise
 
 
 def suggest(typed: str, choices: Iterable[str]) -> str:

@@ -1,44 +1,74 @@
-"""The device, its number format, its allocator and the compiler."""
+"""The device, its number formats and its cores."""
 
 import ctypes
 import functools
 import math
 import os
 import platform
-import shutil
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from contextvars import ContextVar
-from typing import Literal, ParamSpec, TypeVar
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+from typing import Literal
 
-import psutil
 import torch
 from torch import Tensor
-from torch.utils._triton import has_triton
 
-from icvit.errors import require
+from icvit.errors import UserError
 
 Precision = Literal["auto", "bf16", "fp16", "fp32", "fp64"]
 AttentionKernel = Literal["auto", "products", "sums", "fused", "xformers"]
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32, "fp64": torch.float64}
 
-# On a GPU, compiling takes about a minute and saves a share of every step; below this many FLOP it does not repay.
-# On a CPU it was measured to gain nothing.
-COMPILE_BREAK_EVEN = {"cpu": math.inf, "cuda": 1e16}
-
-Arguments = ParamSpec("Arguments")
-Result = TypeVar("Result")
+MAX_WORKERS = 16  # for one GPU
 
 
 def pick_device() -> torch.device:
-    """This process's GPU, or the CPU where there is none. CUDA_VISIBLE_DEVICES= hides the GPUs."""
+    """This process's GPU, or the CPU where there is none. A GPU that torch cannot use is an error."""
+    if problem := unusable_gpu():
+        raise UserError(f"This job has a GPU, but {problem} To use the CPU, set CUDA_VISIBLE_DEVICES= (to nothing).")
     if not torch.cuda.is_available():
         keep_freed_memory()
         return torch.device("cpu")
-    device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", "0")) % torch.cuda.device_count())
+    device = _own_gpu()
     torch.cuda.set_device(device)
     return device
+
+
+def _own_gpu() -> torch.device:
+    return torch.device("cuda", int(os.environ.get("LOCAL_RANK", "0")) % torch.cuda.device_count())
+
+
+def unusable_gpu() -> str | None:
+    """Why torch cannot use the GPU that this process has. None if it can, or if there is none."""
+    if not (torch.cuda.is_available() or _is_given_a_gpu()):
+        return None
+    return cuda_problem()
+
+
+def cuda_problem() -> str | None:
+    """Why torch can use no GPU, as a sentence with its remedy."""
+    if not (torch.version.cuda or torch.version.hip):
+        return f"torch {torch.__version__} was built without CUDA. Install a CUDA build."
+    try:
+        if not torch.cuda.is_available():
+            torch.cuda.init()  # it raises the cause
+        torch.ones(1, device=_own_gpu()).add_(1).item()  # a build may lack kernels for this GPU
+    except (RuntimeError, AssertionError) as error:
+        cause = str(error).strip().partition("\n")[0].partition(". ")[0]
+        return (
+            f"torch {torch.__version__} cannot use a GPU ({cause}). It needs a build that suits the GPU and its driver."
+        )
+    return None
+
+
+def _is_given_a_gpu() -> bool:
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if visible is not None:
+        return visible.strip() not in ("", "-1", "NoDevFiles")  # the last is Slurm's
+    if "SLURM_JOB_ID" in os.environ:  # the node's GPUs may be other jobs'
+        return any(os.environ.get(name) for name in ("SLURM_JOB_GPUS", "SLURM_STEP_GPUS", "SLURM_GPUS_ON_NODE"))
+    return any(Path("/dev").glob("nvidia[0-9]*"))
 
 
 def keep_freed_memory() -> None:
@@ -73,6 +103,18 @@ def autocast(device: torch.device, precision: Precision) -> torch.autocast:
     return torch.autocast(device.type, DTYPES[precision] if half else torch.bfloat16, enabled=half)
 
 
+@contextmanager
+def tf32(device: torch.device) -> Iterator[None]:
+    """Within this block a GPU multiplies float32 matrices on its tensor cores. Scoring keeps every digit."""
+    matmul = torch.backends.cuda.matmul
+    with ExitStack() as stack:
+        if device.type == "cuda":
+            with suppress(RuntimeError):  # the user's program has chosen, through torch's newer switch
+                stack.callback(setattr, matmul, "allow_tf32", matmul.allow_tf32)
+                matmul.allow_tf32 = True
+        yield
+
+
 def widen(values: Tensor) -> Tensor:
     """At least float32: for softmaxes, norms and losses."""
     return values.to(torch.promote_types(values.dtype, torch.float32))
@@ -87,21 +129,12 @@ def matmul_dtype(values: Tensor) -> torch.dtype:
 def cpu_count() -> int:
     """The cores allotted to this process, which under Slurm are fewer than the machine's."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return max(1, cores // int(os.environ.get("LOCAL_WORLD_SIZE", "1")))
+    return max(1, cores // local_processes())
 
 
-def peak_memory(device: torch.device) -> int:
-    """The most bytes that this process has held on the device."""
-    if device.type == "cuda":
-        return torch.cuda.max_memory_allocated(device)
-    return int(psutil.Process().memory_info().rss)  # it never falls, after `keep_freed_memory`
-
-
-def usable_memory(device: torch.device) -> int:
-    """The bytes that this process holds on the device, and those that are free."""
-    if device.type == "cuda":
-        return torch.cuda.memory_reserved(device) + torch.cuda.mem_get_info(device)[0]
-    return int(psutil.Process().memory_info().rss + psutil.virtual_memory().available)
+def local_processes() -> int:
+    """Those of a job that share this one's cores."""
+    return int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
 
 
 def matrix_rate(device: torch.device, precision: Precision) -> float:
@@ -124,44 +157,4 @@ def pick_workers(workers: int | None, device: torch.device) -> int:
     """Loader processes. On a CPU they compete with training for cores, so there are few or none."""
     if workers is not None:
         return workers
-    return min(8, cpu_count() - 1) if device.type == "cuda" else cpu_count() // 16
-
-
-def should_compile(setting: Literal["auto", "true", "false"], device: torch.device, flop: float) -> bool:
-    """Whether to compile work of `flop` operations on this process."""
-    compiler = os.environ.get("CC", "gcc") if device.type == "cuda" else os.environ.get("CXX", "g++")
-    available = shutil.which(compiler) is not None
-    if device.type == "cuda":
-        available = available and has_triton()
-    require(available or setting != "true", f"compile=true needs {compiler}, and Triton on a GPU. Use compile=auto.")
-    return setting == "true" or (setting == "auto" and available and flop > COMPILE_BREAK_EVEN[device.type])
-
-
-_compiling: ContextVar[Literal["fixed", "varying"] | None] = ContextVar("compiling", default=None)
-
-
-@contextmanager
-def compiling(enabled: bool, shapes_vary: bool = False) -> Iterator[None]:
-    """Within this block, `compilable` functions run compiled, or do not."""
-    token = _compiling.set(("varying" if shapes_vary else "fixed") if enabled else None)
-    try:
-        yield
-    finally:
-        _compiling.reset(token)
-
-
-def compilable(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
-    """Marks a hot function. Compiling a block once, for all depths, takes far less time than a whole model."""
-
-    @functools.cache
-    def compiled(shapes: str) -> Callable[Arguments, Result]:
-        # One graph per role (teacher, student), crop size and count of kept paths: more than the default allows.
-        torch._dynamo.config.recompile_limit = 256
-        return torch.compile(function, dynamic=None if shapes == "varying" else False, fullgraph=True)
-
-    @functools.wraps(function)
-    def call(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
-        shapes = None if torch.compiler.is_compiling() else _compiling.get()
-        return (compiled(shapes) if shapes else function)(*args, **kwargs)
-
-    return call
+    return min(MAX_WORKERS, cpu_count() - 1) if device.type == "cuda" else cpu_count() // 16

@@ -2,6 +2,9 @@ import os
 
 # Many small tensors: one thread is as fast as several, and stays so on a busy machine. Child processes inherit it.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+# Most tests compare with the CPU's results, and NCCL would refuse their two processes on one GPU.
+if not (os.environ.get("ICVIT_TEST_GPU") or os.environ.get("ICVIT_PRETEND_GPU")):
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
 import pytest
 import torch

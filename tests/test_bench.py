@@ -7,7 +7,7 @@ import pytest
 from support import BASICS, MICRO, MODEL, icvit
 
 from bench import harness
-from icvit import hardware
+from icvit import memory
 from icvit.errors import UserError
 from icvit.jobs import bench as job
 
@@ -29,8 +29,9 @@ def test_a_batch_that_does_not_fit_is_split_and_never_tried(data, monkeypatch):
         return make_stepper(built, config, device)
 
     monkeypatch.setattr(job, "make_stepper", noting)
-    monkeypatch.setattr(hardware, "peak_memory", lambda device: 1e9 + 1e8 * sizes[-1])
-    monkeypatch.setattr(hardware, "usable_memory", lambda device: 3.05e9 / job.MEMORY_MARGIN)
+    monkeypatch.setattr(memory, "peak", lambda device: 1e9 + 1e8 * sizes[-1])
+    monkeypatch.setattr(memory, "held", lambda device: 0)
+    monkeypatch.setattr(memory, "free", lambda device: 3.05e9 / job.MEMORY_MARGIN)
     result = job.bench("finetune", *MODEL, *BASICS, "batch_size=64", "group_size=4", data=data, seconds=0)
     assert (result["largest_batch"], result["accumulate"], max(sizes)) == (20, 4, 16)
     with pytest.raises(UserError, match="About 20 images fit"):

@@ -146,7 +146,9 @@ def gradient_after_a_step(sources, *settings, **options):
     _, stepper, batches = build(sources, *settings, **options)
     logged = stepper(batches(STEP), STEP)
     state = stepper.optimizer.state()
-    return logged["loss"], torch.cat([state[name].flatten() for name in sorted(state) if name.startswith("exp_avg.")])
+    return logged["loss"], torch.cat(
+        [state[name].flatten() for name in sorted(state) if name.startswith(("exp_avg.", "momentum."))]
+    )
 
 
 @pytest.mark.parametrize("targets", ["sinkhorn", "centering"])

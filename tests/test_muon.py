@@ -1,13 +1,15 @@
+import pytest
 import torch
 
 from icvit.training.muon import Muon
 
 
+@pytest.mark.skipif(not hasattr(torch.optim, "Muon"), reason="torch has Muon from 2.9 on")
 def test_the_update_is_torchs_and_a_skipped_step_leaves_no_trace():
     ours = [torch.randn(shape) for shape in [(24, 8), (8, 24), (24, 8)]]
     theirs, start = [weight.clone() for weight in ours], [weight.clone() for weight in ours]
-    muon = Muon([{"params": ours, "lr": 0.1, "weight_decay": 0.2}], torch.bfloat16)
-    reference = torch.optim.Muon(theirs, lr=0.1, weight_decay=0.2, adjust_lr_fn="match_rms_adamw")
+    muon = Muon([{"params": ours, "lr": 0.1}], torch.bfloat16)
+    reference = torch.optim.Muon(theirs, lr=0.1, weight_decay=0, adjust_lr_fn="match_rms_adamw")
     for _ in range(3):
         for weight, twin in zip(ours, theirs, strict=True):
             weight.grad = twin.grad = torch.randn_like(weight)

@@ -98,7 +98,7 @@ def test_dcs_prefers_channels_unlike_its_anchor(sources):
         weights = [np.exp((1 - cosine(embeddings[anchor], embeddings[i]).item()) / 0.8) for i in (other, third)]
         chances[tuple(sorted((anchor, other)))] += weights[0] / sum(weights) / 9
     assert_drawn_with(Counter(tuple(draw.tolist()) for draw in draws), chances)
-    assert diverse_channels(embeddings, 0, 2, torch.zeros(3), 1e-4).tolist() == [0, 2]
+    assert diverse_channels(embeddings, torch.tensor([0]), 2, torch.zeros(3), 1e-4).tolist() == [0, 2]
 
 
 def test_masking_hides_patches_or_channels_or_both_with_the_stated_chances(sources):

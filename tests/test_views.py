@@ -5,8 +5,8 @@ from scipy import stats
 from torchvision.transforms import v2
 from torchvision.transforms.v2 import functional as T
 
+from icvit.data.canvas import pad_and_stack, render_batch, shrink
 from icvit.data.images import fit_square
-from icvit.data.loader import pad_and_stack
 from icvit.data.masks import MaskConfig, draw_masks
 from icvit.data.views import AugmentConfig, draw_views, render
 
@@ -19,7 +19,7 @@ def test_rendering_matches_torchvision(size):
     images = [rng.normal(size=(2, *shape)).astype(np.float32) for shape in [(40, 64), (57, 31), (9, 9)]]
     sizes = np.array([image.shape[1:] for image in images])
     views = draw_views(rng, sizes, np.zeros((3, 2)), (0.05, 1), [0.5] * 8, AugmentConfig(jitter=0))
-    rendered = render(pad_and_stack(images), views, size)
+    rendered = render_batch(*pad_and_stack(images, size), views, size, torch.float32)
     for image, view in np.ndindex(3, 8):
         box = views.boxes[image, view].int().tolist()
         expected = T.resized_crop(torch.from_numpy(images[image]), *box, [size, size], v2.InterpolationMode.BICUBIC)
@@ -30,6 +30,26 @@ def test_rendering_matches_torchvision(size):
         if sigma := views.blur[image, view].item():
             expected = T.gaussian_blur(expected, 2 * round(3 * sigma) + 1, sigma)
         torch.testing.assert_close(rendered[image, view], expected, rtol=0, atol=TOLERANCE)
+
+
+@pytest.mark.parametrize("small", [0, 3, 30])
+def test_long_strips_take_about_the_memory_of_their_pixels(small):
+    rng, shapes = np.random.default_rng(0), [(16, 1500), (1500, 16), (16, 1500), *[(16, 20)] * small, (1400, 16)]
+    images = [rng.normal(size=(2, *shape)).astype(np.float32) for shape in shapes]
+    planes, oversized = pad_and_stack(images, 16)
+    assert planes.numel() + sum(part.planes.numel() for part in oversized) < 1.2 * sum(image.size for image in images)
+    views = draw_views(rng, np.array(shapes), np.zeros((len(shapes), 2)), (0.005, 1), [0.5] * 3, AugmentConfig())
+    for number, rendered in enumerate(render_batch(planes, oversized, views, 16, torch.float32)):
+        alone = render(torch.from_numpy(images[number])[None], views._make(part[[number]] for part in views), 16)
+        torch.testing.assert_close(rendered, alone[0], rtol=0, atol=TOLERANCE)
+
+
+@pytest.mark.parametrize("factor", [2, 3, 7])
+def test_shrinking_averages_whole_squares(factor):
+    planes = torch.randn(2, 30, 23)
+    np.testing.assert_allclose(
+        shrink(planes.numpy(), factor), torch.nn.functional.avg_pool2d(planes, factor), atol=1e-6
+    )
 
 
 def test_jitter_matches_torchvision_in_stored_units():

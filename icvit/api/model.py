@@ -90,8 +90,8 @@ class Model(nn.Module):
         use_kernel(inference.config.attention, inference.device)
 
         def features(inputs: Inputs) -> Outputs:
-            with inference.computing(len(checked) * len(checked[0])):
-                return {"features": inference(inputs)["features"].flatten(1).float().cpu()}
+            outputs = inference.compute(lambda: inference(inputs), len(checked) * len(checked[0]))
+            return {"features": outputs["features"].flatten(1).float().cpu()}
 
         return self._apply_to(checked, features)["features"].numpy()
 

@@ -6,7 +6,7 @@ import click
 
 from icvit import __version__
 from icvit.cli import launch, packing, scoring, training, weights
-from icvit.errors import UserError
+from icvit.errors import UserError, explaining_memory_errors
 
 
 @click.group(commands=[*packing.COMMANDS, *training.COMMANDS, *weights.COMMANDS, *scoring.COMMANDS, *launch.COMMANDS])
@@ -22,7 +22,8 @@ def program() -> None:
 
 def main() -> None:
     try:
-        program(prog_name="icvit")
+        with explaining_memory_errors("Ask for more, or lower batch_size, input.size or workers."):
+            program(prog_name="icvit")
     except (UserError, OSError) as error:  # a full disk or a folder without permission is the user's to fix too
         click.echo(f"Error: {error}", err=True)
         sys.exit(2)

@@ -1,5 +1,6 @@
 """The commands that make weights."""
 
+import os
 import shlex
 from datetime import timedelta
 from typing import Any
@@ -68,8 +69,9 @@ def demo(out: str) -> None:
     Example:
       icvit demo --out /tmp/demo
     """
-    from icvit.jobs.demo import demo_commands
+    from icvit.jobs.demo import demo_commands, demo_environment
 
+    os.environ.update(demo_environment())
     for words in demo_commands(out):
         click.secho(f"\n$ {shlex.join(['icvit', *words])}", bold=True, err=True)
         click.get_current_context().find_root().command.main(words, "icvit", standalone_mode=False)

@@ -76,7 +76,9 @@ def distort(images: Tensor, drawn: Distortions, config: DistortConfig) -> Tensor
         if config.rotate or config.warp:
             grid = _grid(size, images) @ drawn.matrix.to(images.dtype).mT[:, None]
             if config.warp:
-                grid = grid + (_spline_weights(size).to(images) @ drawn.warp.to(images.dtype)).view_as(grid)
+                grid = grid + (
+                    _spline_weights(size, images.device).to(images.dtype) @ drawn.warp.to(images.dtype)
+                ).view_as(grid)
             images = F.grid_sample(images, grid, padding_mode="reflection", align_corners=True)
         if config.defocus:
             images = _defocus(images, *drawn.defocus.to(images.dtype).T)
@@ -107,7 +109,7 @@ def control_points() -> Tensor:
 
 
 @functools.cache
-def _spline_weights(size: int) -> Tensor:
+def _spline_weights(size: int, device: torch.device) -> Tensor:
     """(S * S, 9): a thin-plate spline is linear in its control points' moves, and these points never change."""
     controls = control_points()
 
@@ -117,7 +119,7 @@ def _spline_weights(size: int) -> Tensor:
 
     top = basis(controls)
     system = torch.cat([top, F.pad(top[:, len(controls) :].T, (0, 3))])
-    return basis(_grid(size, controls).flatten(0, 1)) @ torch.linalg.inv(system)[:, :9]
+    return (basis(_grid(size, controls).flatten(0, 1)) @ torch.linalg.inv(system)[:, :9]).to(device)
 
 
 def _defocus(images: Tensor, radius: Tensor, sigma: Tensor) -> Tensor:

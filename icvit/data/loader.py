@@ -7,11 +7,12 @@ from typing import Any, Generic, Literal, TypeVar
 import numpy as np
 import pyarrow as pa
 import torch
-from einops import reduce
 from torch import Tensor
 from torch.utils._pytree import tree_map, tree_map_only
 from torch.utils.data import DataLoader, Dataset
 
+from icvit.buffers import Packed, pack
+from icvit.data.canvas import shrink
 from icvit.data.order import WINDOW_SHARDS, Sample, SampleOrder, Stream, generator
 from icvit.data.scaling import Normalization, Scaled, standardize, statistics_for
 from icvit.data.shards import DamagedSampleError, Source
@@ -21,6 +22,8 @@ from icvit.errors import UserError
 Batch = TypeVar("Batch")
 
 SUBSTITUTE_DRAWS = 100
+PACKED_BYTES = 2**20  # a larger tensor travels alone, which spares copying it
+QUEUED_BATCHES = 16  # of all workers together, unless each has only one
 
 
 @dataclass
@@ -34,32 +37,51 @@ def stream(
     make: Callable[[int], Batch], numbers: Sequence[int], workers: int, device: torch.device
 ) -> Generator[Batch, None, None]:
     """`make(number)` for each number in order, computed ahead by `workers` processes, with its tensors on `device`."""
+    on_gpu = device.type == "cuda"
     with starting(workers) as options:
         loader = DataLoader(
-            _Calls(make),
+            _Calls(make, packed=on_gpu),
             batch_size=None,
             sampler=numbers,
             collate_fn=_unchanged,
-            pin_memory=device.type == "cuda",
+            pin_memory=on_gpu,
+            prefetch_factor=int(np.clip(QUEUED_BATCHES // workers, 1, 2)) if workers else None,
             generator=torch.Generator(),  # so that starting the workers leaves the global generator alone
             **options,
         )
         batches = iter(loader)
+    uploads = torch.cuda.Stream(device) if on_gpu else None
     for batch in batches:
         if isinstance(batch, UserError):
             raise batch
-        yield tree_map_only(Tensor, lambda tensor: tensor.to(device, non_blocking=True), batch)
+        yield _upload(batch, device, uploads) if uploads else batch
+
+
+def _upload(batch: Packed, device: torch.device, uploads: torch.cuda.Stream) -> Any:
+    """On a stream of its own, so that the copy overlaps the step before."""
+    user = torch.cuda.current_stream(device)
+
+    def copy(tensor: Tensor) -> Tensor:
+        with torch.cuda.stream(uploads):
+            moved = tensor.to(device, non_blocking=True)
+        moved.record_stream(user)  # or the next upload could overwrite it while a step reads it
+        return moved
+
+    batch = tree_map_only(Tensor, copy, batch)
+    user.wait_stream(uploads)
+    return batch.unpack()
 
 
 class _Calls(Dataset[Any], Generic[Batch]):
-    def __init__(self, make: Callable[[int], Batch]) -> None:
-        self.make = make
+    def __init__(self, make: Callable[[int], Batch], packed: bool) -> None:
+        self.make, self.packed = make, packed
 
-    def __getitem__(self, number: int) -> Batch | UserError:
+    def __getitem__(self, number: int) -> Batch | Packed | UserError:
         try:
-            return self.make(number)
+            batch = self.make(number)
         except UserError as error:  # handed over as a value: the DataLoader would put a traceback in its message
             return error
+        return pack(batch, torch.device("cpu"), PACKED_BYTES) if self.packed else batch
 
 
 def _unchanged(batch: Batch) -> Batch:
@@ -109,20 +131,7 @@ class TrainingSamples:
         statistics = statistics_for(self.normalize, [source.manifest.channels[channel] for channel in channels])
         scaled = standardize(planes, statistics, self.normalize)
         # Crops of a huge image are shrunk anyway. Averaging it down to 2-4 view sizes first bounds a batch's memory.
-        if (factor := min(planes.shape[1:]) // (2 * view_size)) > 1:
-            height, width = (side - side % factor for side in planes.shape[1:])
-            planes = reduce(planes[:, :height, :width], "c (h p) (w q) -> c h w", "mean", p=factor, q=factor)
-        return planes, scaled
-
-
-def pad_and_stack(images: Sequence[np.ndarray]) -> Tensor:
-    """Images of (C, H, W) with any H and W -> (B, C, H, W), each in the top left corner of a canvas of zeros."""
-    if len({image.shape for image in images}) == 1:
-        return torch.from_numpy(np.stack(images))
-    canvas = np.zeros((len(images), *np.max([image.shape for image in images], axis=0)), np.float32)
-    for slot, image in zip(canvas, images, strict=True):
-        slot[:, : image.shape[1], : image.shape[2]] = image
-    return torch.from_numpy(canvas)
+        return shrink(planes, min(planes.shape[1:]) // (2 * view_size)), scaled
 
 
 def concatenate(groups: Sequence[Batch]) -> Batch:

@@ -8,7 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from icvit.data.loader import TrainingSamples, concatenate, pad_and_stack
+from icvit.data.canvas import Oversized, pad_and_stack
+from icvit.data.loader import TrainingSamples, concatenate
 from icvit.data.masks import MaskConfig, draw_masks
 from icvit.data.order import Stream, generator
 from icvit.data.paths import draw_kept
@@ -75,6 +76,7 @@ class Masks(NamedTuple):
 
 class MultiCropBatch(NamedTuple):
     planes: Tensor  # (B, C, H, W), standardised
+    oversized: list[Oversized]
     sources: Tensor  # (B,)
     channels: Tensor  # (B, C)
     global_views: Views
@@ -119,8 +121,10 @@ class MultiCropBatches:
             images += planes
             rngs.append(rng)
         size, local_count = self.layout.group_size, self.crops.local_count
+        canvas, oversized = pad_and_stack(images, self.image_size)
         return MultiCropBatch(
-            pad_and_stack(images),
+            canvas,
+            oversized,
             *concatenate(parts),
             global_kept=draw_kept(rngs, size * GLOBAL_CROPS, self.drop_rates),
             local_kept=draw_kept(rngs, size * local_count, self.drop_rates) if local_count else [],

@@ -15,10 +15,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from icvit.data.canvas import Oversized, pad_and_stack
 from icvit.data.distortions import DistortConfig, Distortions, draw_distortions
 from icvit.data.images import fit_square
 from icvit.data.labels import TrainLabels
-from icvit.data.loader import TrainingSamples, concatenate, pad_and_stack
+from icvit.data.loader import TrainingSamples, concatenate
 from icvit.data.mixing import MixConfig, Mixes, draw_mixes
 from icvit.data.order import Sample, Stream, generator
 from icvit.data.paths import draw_factors
@@ -73,7 +74,7 @@ class ViewConfig(AugmentConfig):
 class DiverseDraw(NamedTuple):
     """The random part of DCS. The rest depends on the model's weights."""
 
-    anchor: int
+    anchor: Tensor  # (1,)
     size: int
     gumbel: Tensor  # (C,)
 
@@ -85,12 +86,15 @@ class Plan(NamedTuple):
     diverse: DiverseDraw | None
     shown: np.ndarray  # places among the sampled channels that masking leaves
     shown_patches: int  # in each of those
+    hides: bool
 
 
 class SourceBatch(NamedTuple):
     source: int
-    weight: float  # of its mean loss in the micro-batch's
+    weight: Tensor  # of its mean loss in the micro-batch's
+    step_hides: bool  # whether masking hides anything in this step, from any source on any process
     planes: Tensor  # (b, C, H, W), standardised
+    oversized: list[Oversized]
     channels: Tensor  # (C,), places among the source's channels
     diverse: DiverseDraw | None
     shown: Tensor
@@ -136,7 +140,9 @@ class SupervisedBatches:
         channels, diverse = np.sort(rng.permutation(available)[:count]), None
         if self.sampling.kind == "dcs":
             channels = np.arange(available)
-            diverse = DiverseDraw(int(rng.integers(available)), count, torch.from_numpy(rng.gumbel(size=available)))
+            diverse = DiverseDraw(
+                torch.tensor([rng.integers(available)]), count, torch.from_numpy(rng.gumbel(size=available))
+            )
         masking, shown, patches = self.masking, np.arange(count), self.patches
         if masking.enabled:
             draw = rng.random()
@@ -144,7 +150,7 @@ class SupervisedBatches:
                 patches = max(1, int((1 - masking.ratio) * patches + 1e-9))
             if draw >= masking.patch_chance:
                 shown = np.sort(rng.permutation(count)[rng.integers(count) :])
-        return Plan(channels, diverse, shown, patches)
+        return Plan(channels, diverse, shown, patches, len(shown) < count or patches < self.patches)
 
     def _micro_batch(self, groups: range, plans: dict[int, Plan], weights: dict[int, float]) -> list[SourceBatch]:
         images: dict[int, list[np.ndarray]] = defaultdict(list)
@@ -155,18 +161,14 @@ class SupervisedBatches:
                 planes, parameters = self._draw(rng, list(same), plans[source])
                 images[source] += planes
                 drawn[source].append(parameters)
-        return [
-            SourceBatch(
-                source,
-                weights[source] * len(images[source]),
-                pad_and_stack(images[source]),
-                torch.from_numpy(plans[source].channels),
-                plans[source].diverse,
-                torch.from_numpy(plans[source].shown),
-                *concatenate(drawn[source]),
-            )
-            for source in sorted(images)
-        ]
+        batches, step_hides = [], any(plan.hides for plan in plans.values())
+        for source in sorted(images):
+            plan, (canvas, oversized) = plans[source], pad_and_stack(images[source], self.image_size)
+            weight = torch.tensor(weights[source] * len(images[source]), dtype=torch.float64)
+            shared = torch.from_numpy(plan.channels), plan.diverse, torch.from_numpy(plan.shown)
+            fields = source, weight, step_hides, canvas, oversized, *shared, *concatenate(drawn[source])
+            batches.append(SourceBatch._make(fields))
+        return batches
 
     def _draw(
         self, rng: np.random.Generator, samples: list[Sample], plan: Plan

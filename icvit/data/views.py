@@ -13,6 +13,7 @@ import torch
 from einops import rearrange
 from torch import Tensor
 
+from icvit.compiler import compilable
 from icvit.errors import require
 
 CROP_ATTEMPTS = 10
@@ -93,6 +94,7 @@ def _draw_boxes(
     return np.concatenate([corner, extent], axis=-1)
 
 
+@compilable(planes=(0, 1, 2, 3), views=(0, 2))
 def render(planes: Tensor, views: Views, size: int) -> Tensor:
     """(B, C, H, W) -> (B, V, C, size, size). Padding below and right of an image is never read."""
     with torch.autocast(planes.device.type, enabled=False):  # bf16 cannot tell 4001 from 4007

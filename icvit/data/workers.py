@@ -1,5 +1,6 @@
 """Starting loader workers so that they neither inherit a held lock nor end before their job has saved."""
 
+import gc
 import multiprocessing
 import os
 import signal
@@ -31,9 +32,11 @@ def starting(count: int) -> Iterator[dict[str, Any]]:
             start()
             signal.pthread_sigmask(signal.SIG_SETMASK, before)
     script, sys.modules["__main__"] = sys.modules["__main__"], ModuleType("__main__")  # or workers would run it again
+    gc.freeze()  # a forked worker must not collect its parent's garbage, as it cannot free a GPU's memory
     try:
         yield {"num_workers": count, "multiprocessing_context": method, "worker_init_fn": _outlast_stop_signals}
     finally:
+        gc.unfreeze()
         sys.modules["__main__"] = script
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import pyarrow as pa
@@ -59,9 +60,7 @@ class Encoder(Inference):
         read = _Read(self.source, batches, self.source.channel_indices(self.channels), self.preprocessing)
         workers = hardware.pick_workers(self.config.workers, self.device)
         for stacks in stream(read, range(len(batches)), workers, self.device):
-            inputs = self.inputs(stacks)
-            with self.computing(len(rows) * planes):
-                outputs = (forward or self)(inputs)
+            outputs = self.compute(partial(forward or self, self.inputs(stacks)), len(rows) * planes)
             yield {name: values.float() for name, values in outputs.items()}
 
     def rows_at_a_time(self, blocks: int, apart: bool) -> int:

@@ -1,7 +1,6 @@
 """A frozen model with its preprocessing. Commands and the Python API both go through it."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from dataclasses import asdict
 from typing import Any
 
@@ -9,7 +8,7 @@ import torch
 from einops import rearrange
 from torch import Tensor
 
-from icvit import hardware
+from icvit import compiler, hardware
 from icvit.data.images import Inputs, Preprocessing
 from icvit.data.scaling import level_count
 from icvit.data.shards import Channel
@@ -44,6 +43,7 @@ class Inference:
         self.model, self.description, self.config = model, description, config
         self.channels, self.statistics, self.nodata = list(channels), statistics, nodata
         self.trained_source = trained_source
+        self.compiles_well: bool | None = None  # on a GPU, once the first compiled batch has been checked
         self.classes = description.sources[trained_source].classes if description.finetuned else []
         self.multi_label = bool(description.finetuned and description.finetuned.classifier.multi_label)
         backbone = description.backbone
@@ -117,13 +117,15 @@ class Inference:
         values = planes * (self.grid**2 + 1) * self.description.backbone.width
         return max(1, min(self.config.batch_size, BATCH_VALUES.get(self.device.type, BATCH_VALUES["cpu"]) // values))
 
-    @contextmanager
-    def computing(self, planes: int) -> Iterator[None]:
+    def compute(self, work: Callable[[], Outputs], planes: int) -> Outputs:
         """Without gradients, in the config's precision, and compiled if a job of so many `planes` repays it."""
         flop = planes * self.description.backbone.flop(self.grid**2 + 1)
-        compiled = hardware.should_compile(self.config.compile, self.device, flop)
-        with torch.no_grad(), hardware.autocast(self.device, self.precision), hardware.compiling(compiled):
-            yield
+        compiled = self.compiles_well is not False and compiler.should_compile(self.config.compile, self.device, flop)
+        with torch.no_grad(), hardware.autocast(self.device, self.precision), hardware.tf32(self.device):
+            if compiled and self.compiles_well is None and self.device.type == "cuda":
+                compiled = self.compiles_well = compiler.agrees_with_plain(work)
+            with compiler.compiling(compiled):
+                return work()
 
     def _in_slots(self, values: Tensor, make_up: bool) -> Tensor:
         """For early fusion: (B, k, ...) -> (B, C, ...). Absent channels are 0, and the others may `make_up` for it."""

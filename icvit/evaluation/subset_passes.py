@@ -9,6 +9,7 @@ from icvit.console import progress
 from icvit.evaluation.config import KnnConfig
 from icvit.evaluation.knn import CHUNK_SIMILARITIES, vote
 from icvit.models.attention import Across
+from icvit.models.block import output_of
 from icvit.models.channel_vit import ChannelViT
 from icvit.models.pooling import Tokens
 
@@ -31,14 +32,14 @@ def logits_on_subsets(
     shared, blocks = backbone.prepend(patches), list(backbone.blocks)
     alone = min(encoder.crossing_layers(len(blocks)), default=len(blocks) + 1) - 1
     for block in blocks[:alone]:
-        shared = block(shared)
+        shared = output_of(block(shared))
     across, leading = Across(source if encoder.alpha_per_source else 0), backbone.leading + encoder.memory_tokens
     wanted, logits = None if model.config.pooling.reads_patches else 1, []
     for subset in subsets:
         tokens = shared[:, subset]
         for block in blocks[alone:]:
             tokens = block(tokens, None, wanted if block is blocks[-1] else None, across)
-        tokens = backbone.norm(tokens)
+        tokens = backbone.norm(output_of(tokens))
         pooled = model.pooling(Tokens(tokens[:, :, :leading], tokens[:, :, leading:]))
         logits.append(model.classifier(pooled.feature)[:, model.class_slices[source]])
     return torch.stack(logits, dim=1)

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_leaves
 
-from icvit import distributed, hardware
+from icvit import distributed, hardware, memory
 from icvit.console import hushed, say
 from icvit.data.loader import stream
 from icvit.errors import require, suggest
@@ -23,13 +23,13 @@ from icvit.tasks.distillation_config import PretrainConfig
 from icvit.tasks.supervised_config import FinetuneConfig
 from icvit.training.config import TrainingConfig
 from icvit.training.meter import Meter
-from icvit.training.replay import WARMUP_STEPS
 
 COMMANDS: dict[str, tuple[Any, Any, Any]] = {
     "pretrain": (PretrainConfig, pretrain.resolve, pretrain.Pretraining),
     "finetune": (FinetuneConfig, finetune.resolve, finetune.Finetuning),
 }
 MEMORY_MARGIN = 0.85  # leaves room for fragmentation, validation and the checkpoint's copy
+WARMUP_STEPS = 10
 LEAST_PROBED = 16  # below this, memory hardly follows the batch size
 LOADER_BOUND, PRODUCT_BOUND = 0.1, 0.4  # shares of the time spent waiting for data, and of the matrix rate
 
@@ -78,16 +78,17 @@ def _largest_batch(build: Callable[..., tuple[Job, TrainingConfig]], wanted: int
     Running out of memory is no test: on a CPU it gets the process killed.
     """
     peaks: dict[int, int] = {}
-    room, size, largest = MEMORY_MARGIN * hardware.usable_memory(device), 2, 0
+    room, size, largest = MEMORY_MARGIN * (memory.held(device) + memory.free(device)), 2, 0
     while not peaks or size <= min(max(wanted, LEAST_PROBED), largest):
         job, config = build(batch_size=size, group_size=2, accumulate=1, compile="false", cuda_graph=False)
         if not peaks:  # where channels are sampled, the step that draws the most decides
             heaviest = max(range(40), key=lambda step: _values(job.batches(step)))
+        memory.reset_peak(device)
         stepper = make_stepper(job, config, device)
         for batch in stream(job.batches, [heaviest] * 2, 0, device):  # the second holds the optimiser's state too
             stepper(batch, 0)
         del job, stepper, batch
-        peaks[size] = hardware.peak_memory(device)
+        peaks[size] = memory.peak(device)
         smaller = max(2, size // 4)  # with one peak there is no line yet: guess that half of it is the weights'
         per_image = (peaks[size] - peaks[smaller]) / (size - smaller) if size > 2 else peaks[size] / 4
         largest = max(size, size + int((room - peaks[size]) / max(per_image, 1e5)))
@@ -100,10 +101,10 @@ def _values(batch: Any) -> int:
 
 
 def _time_steps(job: Job, config: TrainingConfig, device: torch.device, seconds: float) -> dict[str, Any]:
+    memory.reset_peak(device)
     stepper, workers = make_stepper(job, config, device), hardware.pick_workers(config.workers, device)
-    # Long enough to record a graph, to empty the loader's queue, and to compile for sizes that vary.
-    warmup = WARMUP_STEPS + 1 + 2 * workers if device.type == "cuda" else 1
-    warmup = max(warmup, 10) if stepper.compiled and job.task.shapes_vary else warmup
+    # Long enough to empty the loader's queue, and to compile and capture the usual shapes of batch.
+    warmup = WARMUP_STEPS + 2 * workers if device.type == "cuda" else 1
     meter, started = Meter(config.batch_size), time.perf_counter()
     with closing(stream(job.batches, range(2**40), workers, device)) as batches:
         for _ in range(warmup):
@@ -113,7 +114,7 @@ def _time_steps(job: Job, config: TrainingConfig, device: torch.device, seconds:
             with meter.waiting():
                 batch = next(batches)
             meter.add(stepper(batch, 0))
-        row, peak = meter.read(), hardware.peak_memory(device)
+        row, peak = meter.read(), memory.peak(device)
     return {
         "precision": stepper.precision,
         "compiled": stepper.compiled,

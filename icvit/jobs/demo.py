@@ -1,10 +1,12 @@
 """`icvit demo`: the ordinary commands, on synthetic images."""
 
+import os
 import subprocess
 import sys
 import tempfile
 from pathlib import Path
 
+from icvit import hardware
 from icvit.console import say
 from icvit.data.synthetic import CHANNELS, PATTERNS, write_cells
 from icvit.errors import require
@@ -16,9 +18,17 @@ REPORT = "report.html"
 
 def demo(out: str | Path = "icvit-demo") -> Path:
     """Run the demo's commands, each as a process of its own, and return the report."""
+    environment = os.environ | demo_environment()
     for words in demo_commands(out):
-        subprocess.run([sys.executable, "-m", "icvit", *words], check=True)
+        subprocess.run([sys.executable, "-m", "icvit", *words], check=True, env=environment)
     return Path(out).expanduser() / REPORT
+
+
+def demo_environment() -> dict[str, str]:
+    """The demo needs no GPU, so it hides one that torch cannot use."""
+    if problem := hardware.unusable_gpu():
+        say(f"Running on the CPU, as {problem}")
+    return {"CUDA_VISIBLE_DEVICES": ""} if problem else {}
 
 
 def demo_commands(out: str | Path) -> list[list[str]]:

@@ -36,7 +36,6 @@ from icvit.jobs.train import train
 from icvit.tasks import adaptive
 from icvit.tasks.supervised import Supervised
 from icvit.tasks.supervised_config import FinetuneConfig
-from icvit.training.run import Run
 from icvit.weights.description import Description, TrainedSource
 from icvit.weights.first_release import memory_of
 from icvit.weights.memory import Memory
@@ -50,8 +49,7 @@ def finetune(*settings: str, data: Addresses, out: str | Path, weights: str | Pa
     with distributed.process_group(device):
         request = RunRequest(FinetuneConfig, settings, data, out, weights, resolve)
         if not request.finished():
-            job = Finetuning(request.config, request.sources, request.start, device, request.run.is_first_release())
-            train(request, job, device)
+            train(request, partial(Finetuning, first_release=request.first_release), device)
     return request.run.folder
 
 
@@ -61,7 +59,7 @@ def rehearse(
     """Raise the mistakes that `finetune` would, without training or writing."""
     request = RunRequest(FinetuneConfig, settings, data, out, weights, resolve)
     with hushed():
-        Finetuning(request.config, request.sources, request.start, torch.device("cpu"), request.run.is_first_release())
+        Finetuning(request.config, request.sources, request.start, torch.device("cpu"), request.first_release)
     return request
 
 
@@ -74,7 +72,7 @@ def resolve(config: FinetuneConfig, settings: Settings, request: RunRequest[Fine
     require(start or not config.freeze_backbone, "freeze_backbone=true needs --weights to freeze.")
     adapted = shape_model(config, settings, request)
     config.model.in_channels = 1
-    train = [_rows(config, source, request.run.is_first_release())[0] for source in sources]
+    train = [_rows(config, source, request.first_release)[0] for source in sources]
     if config.classifier.multi_label is None:
         config.classifier.multi_label = any(map(is_multi_label, train))
         config.classifier.__post_init__()
@@ -162,7 +160,9 @@ class Finetuning:
             config.data.fit == "pad",
         )
 
-    def validator(self, sources: Sequence[Source], run: Run) -> Callable[[int], dict[str, float]]:
+    def validator(
+        self, sources: Sequence[Source], request: RunRequest[FinetuneConfig]
+    ) -> Callable[[int], dict[str, float]]:
         return partial(self.validate, sources)
 
     def validate(self, sources: Sequence[Source], step: int) -> dict[str, float]:

@@ -26,7 +26,6 @@ from icvit.models.vit import ViT
 from icvit.tasks import adaptive
 from icvit.tasks.distillation import Distillation
 from icvit.tasks.distillation_config import PretrainConfig
-from icvit.training.run import Run
 from icvit.weights.description import Description, TrainedSource
 from icvit.weights.first_release import memory_of
 from icvit.weights.store import Weights, header
@@ -42,7 +41,7 @@ def pretrain(*settings: str, data: Addresses, out: str | Path, weights: str | Pa
     with distributed.process_group(device):
         request = RunRequest(PretrainConfig, settings, data, out, weights, resolve)
         if not request.finished():
-            train(request, Pretraining(request.config, request.sources, request.start, device), device)
+            train(request, Pretraining, device)
     return request.run.folder
 
 
@@ -110,7 +109,7 @@ class Pretraining:
         )
         announce(config, sources, shares, [source.count("train") for source in sources])
 
-    def validator(self, sources: Sequence[Source], run: Run) -> KnnMonitor:
+    def validator(self, sources: Sequence[Source], request: RunRequest[PretrainConfig]) -> KnnMonitor:
         config, teacher = self.config, self.task.teacher.backbone
         settings = EmbedConfig(workers=config.workers, precision=config.precision, compile="false")
         encoders = []
@@ -119,8 +118,8 @@ class Pretraining:
                 statistics = statistics_for(config.data.normalize, source.manifest.channels)
                 encoders.append(Encoder(teacher, self.description, source, source.channel_names, statistics, settings))
         planes = int(MONITOR_PLANES_PER_IMAGE * (config.steps or 0) * config.batch_size)
-        first_row = next((row for row in run.metrics() if row["step"] == 0), {})
-        return KnnMonitor(encoders, planes, config.seed, first_row, run.is_first_release())
+        first_row = next((row for row in request.run.metrics() if row["step"] == 0), {})
+        return KnnMonitor(encoders, planes, config.seed, first_row, request.first_release)
 
 
 def pretraining_batches(config: PretrainConfig, sources: Sequence[Source], shares: np.ndarray) -> MultiCropBatches:

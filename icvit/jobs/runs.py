@@ -21,6 +21,7 @@ from icvit.tasks.adaptive import Values
 from icvit.training.config import TrainingConfig
 from icvit.training.run import Run
 from icvit.training.sinks import require_installed
+from icvit.training.status import Status
 from icvit.weights.store import load_weights
 
 Config = TypeVar("Config", bound=TrainingConfig)
@@ -51,6 +52,9 @@ class RunRequest(Generic[Config]):
         self.settings, self.run = configs.gather(schema, words), Run(Path(out).expanduser())
         requested = configs.build(schema, self.settings)  # a typo should not wait for the data to be packed
         require_installed(requested.sinks)
+        self.restarts = distributed.on_first(self._has_nothing_to_resume)
+        self.resumes = self.run.exists() and not self.restarts
+        self.first_release = self.resumes and self.run.is_first_release()
         self.sources = open_sources(data)
         self.start = load_weights(weights, self._heads(requested)) if weights else None
         self.record: dict[str, Any] = {
@@ -60,9 +64,9 @@ class RunRequest(Generic[Config]):
             "addresses": [source.address for source in self.sources],  # for the report; data may move between resumes
             "weights": self.start.fingerprint if self.start else None,
         }
-        self.resumes, folder = self.run.exists(), self.run.folder
+        folder = self.run.folder
         require(
-            self.resumes or not folder.exists() or (folder.is_dir() and all(map(self.run.owns, folder.iterdir()))),
+            self.run.exists() or not folder.exists() or (folder.is_dir() and all(map(self.run.owns, folder.iterdir()))),
             f"{folder} exists and is not a run. Give a new or empty folder as --out.",
         )
         asked = configs.flatten(requested)
@@ -78,9 +82,13 @@ class RunRequest(Generic[Config]):
             say(f"Chosen for this data and budget: {' '.join(shown)}")
         self.damage = DamageLog(self.run.damage_folder, self.config.max_damaged)
 
+    def _has_nothing_to_resume(self) -> bool:
+        """A run that ended badly before its first checkpoint may start differently."""
+        return self.run.exists() and not self.run.has_saved() and Status(self.run).state() in ("failed", "killed")
+
     def _heads(self, requested: Any) -> int | None:
         """For a checkpoint that does not state them: as the run was started, or as the settings say."""
-        if self.run.exists():
+        if self.resumes:
             return int(yaml.safe_load(self.run.config_file.read_bytes())["model"]["heads"])
         alone = "model.heads" in self.settings and "model.width" not in self.settings  # a preset is of another model
         return requested.model.heads if alone else None
@@ -120,7 +128,10 @@ class RunRequest(Generic[Config]):
     def create(self) -> None:
         """Fix the run's config and data, unless an earlier start has. The caller holds the lock."""
         if not self.resumes:
-            require(not self.run.exists(), f"Another job has just started {self.run.folder}. Use another --out.")
+            require(
+                not (self.run.has_saved() if self.restarts else self.run.exists()),
+                f"Another job has just started {self.run.folder}. Use another --out.",
+            )
             self.run.create(configs.to_yaml(self.config), self.record)
 
     def validated_sources(self) -> list[Source]:

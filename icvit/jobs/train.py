@@ -6,16 +6,17 @@ from typing import Any, Protocol
 
 import torch
 
-from icvit import distributed, hardware
+from icvit import compiler, distributed, hardware
 from icvit.console import say
 from icvit.data.damage import Replacing
 from icvit.data.loader import TrainingSamples, stream
 from icvit.data.shards import Source
+from icvit.errors import explaining_memory_errors
 from icvit.jobs.runs import RunRequest
 from icvit.models.kernels import use_kernel
 from icvit.training.config import TrainingConfig
+from icvit.training.footprint import fit_to_memory
 from icvit.training.loop import Loop
-from icvit.training.run import Run
 from icvit.training.saver import Saver, set_damaged_aside
 from icvit.training.signals import Stopped, listening
 from icvit.training.sinks import metrics_log
@@ -47,7 +48,7 @@ class Job(Protocol):
     @property
     def batches(self) -> Batches: ...
 
-    def validator(self, sources: Sequence[Source], run: Run) -> Callable[[int], dict[str, float]]:
+    def validator(self, sources: Sequence[Source], request: RunRequest[Any]) -> Callable[[int], dict[str, float]]:
         """What scores the weights after so many steps."""
 
 
@@ -56,14 +57,24 @@ def make_stepper(job: Job, config: TrainingConfig, device: torch.device) -> Step
     images = (config.steps or 0) * config.batch_size / distributed.world_size()
     use_kernel(config.attention, device)
     return Stepper(
-        job.task, config, device, hardware.should_compile(config.compile, device, images * job.flop_per_image)
+        job.task, config, device, compiler.should_compile(config.compile, device, images * job.flop_per_image)
     )
 
 
-def train(request: RunRequest[Any], job: Job, device: torch.device) -> None:
+def train(request: RunRequest[Any], job_type: Callable[..., Job], device: torch.device) -> None:
     """From the newest sound checkpoint, or from the start, to the last step."""
+    config = request.config
+    with explaining_memory_errors(
+        "Raise accumulate or set recompute=true, which change nothing else; or ask for more."
+    ):
+        if config.steps:
+            fit_to_memory(config, set(request.settings), config.footprint(request.sources), device)
+        _train(request, job_type(config, request.sources, request.start, device), device)
+
+
+def _train(request: RunRequest[Any], job: Job, device: torch.device) -> None:
     run, config = request.run, request.config
-    validate = job.validator(request.validated_sources(), run)
+    validate = job.validator(request.validated_sources(), request)
     stepper, workers = make_stepper(job, config, device), hardware.pick_workers(config.workers, device)
     say(
         f"Running on {distributed.world_size()} x {device.type} in {stepper.precision}, with {workers} loader "

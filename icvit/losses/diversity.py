@@ -22,11 +22,10 @@ def token_diversity(tokens: Tensor, same_weight: float, different_weight: float)
 
 
 @torch.no_grad()
-def diverse_channels(embeddings: Tensor, anchor: int, count: int, gumbel: Tensor, temperature: float) -> Tensor:
+def diverse_channels(embeddings: Tensor, anchor: Tensor, count: int, gumbel: Tensor, temperature: float) -> Tensor:
     """DCS: the `anchor` channel and count - 1 others, the less like it the likelier. (C, D) -> (count,), ascending.
 
     The top of logits plus Gumbel noise is a draw without replacement, and does not underflow at low temperatures.
     """
     keys = (1 - F.cosine_similarity(embeddings, embeddings[anchor], dim=-1)) / temperature + gumbel
-    keys[anchor] = torch.inf
-    return keys.topk(count).indices.sort().values
+    return keys.index_fill(0, anchor, torch.inf).topk(count).indices.sort().values

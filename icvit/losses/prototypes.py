@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 
 from icvit import distributed
-from icvit.hardware import compilable, matmul_dtype, widen
+from icvit.compiler import compilable
+from icvit.hardware import matmul_dtype, widen
 
 CHUNK_LOGITS = {"cpu": 2**23, "cuda": 2**28}  # logits formed at a time
 SINKHORN_ROUNDS = 3
@@ -88,7 +89,7 @@ class _CrossEntropy(torch.autograd.Function):
         return student_grad * (upstream * unit), prototypes_grad * (upstream * unit), None, None, None
 
 
-@compilable
+@compilable()
 def _chunk_loss(
     student: Tensor, prototypes: Tensor, targets: Targets, pairs: Tensor, weights: Tensor, prototypes_grad: Tensor
 ) -> tuple[Tensor, Tensor]:
@@ -106,7 +107,7 @@ def _chunk_loss(
     return loss, (logits_grad @ prototypes) * weights
 
 
-@compilable
+@compilable()
 def _log_totals(features: Tensor, valid: Tensor, prototypes: Tensor) -> Tensor:
     padding = torch.where(valid, 0, -1e4)[:, None]  # finite, so that a batch of nothing but padding gives no NaN
     logits = _logits(features, prototypes).add_(padding)
@@ -114,7 +115,7 @@ def _log_totals(features: Tensor, valid: Tensor, prototypes: Tensor) -> Tensor:
     return logits.sub_(peaks).exp_().sum(dim=0).log() + peaks
 
 
-@compilable
+@compilable()
 def _totals(targets: Targets, valid: Tensor) -> Tensor:
     return targets.probabilities().mul_(valid[:, None]).sum(dim=0)
 

@@ -3,9 +3,9 @@
 from typing import NamedTuple
 
 import torch
-from einops import rearrange
 from torch import Tensor, nn
 
+from icvit.compiler import compilable
 from icvit.models.kernels import attend
 from icvit.models.linear import linear
 
@@ -28,29 +28,46 @@ class Attention(nn.Module):
 
     def mix(self, tokens: Tensor, queries: int | None = None, across: Across | None = None) -> Tensor:
         """The attention of the first `queries` tokens, before `proj`: (B, G, T, D) -> (B, G, Q, D)."""
-        qkv = linear(self.qkv, tokens)
-        q, k, v = self._split_heads(qkv)
-        mixed = rearrange(attend(q[:, :, :queries], k, v), "(b g) h q d -> b g q (h d)", b=len(tokens))
+        q, k, v = linear(self.qkv, tokens).chunk(3, dim=-1)
+        return self.mix_projected(q, k, v, queries, across)
+
+    def mix_projected(self, q: Tensor, k: Tensor, v: Tensor, queries: int | None, across: Across | None) -> Tensor:
+        mixed = _along(self.heads, q[:, :, :queries], k, v)
         if self.alpha is None or across is None:
             return mixed
-        # Decoupled self-attention: the same q, k and v serve both directions, which mix before the one projection.
-        other = self._across_visible(qkv, across) if across.positions is not None else self._across(qkv[:, :, :queries])
-        return mixed + self.alpha[across.alpha_index].to(mixed.dtype) * (other[:, :, :queries] - mixed)
+        if across.positions is None:
+            q, k, v = (part[:, :, :queries] for part in (q, k, v))
+        alpha = self.alpha[across.alpha_index]
+        return _add_across(self.heads, mixed, alpha, (q, k, v), across.positions, across.length)
 
-    def _split_heads(self, qkv: Tensor) -> tuple[Tensor, ...]:
-        qkv = rearrange(qkv, "b g t (three h d) -> three (b g) h t d", three=3, h=self.heads)
-        return (qkv.contiguous() if qkv.is_cpu else qkv).unbind()
 
-    def _across(self, qkv: Tensor, visible: Tensor | None = None) -> Tensor:
-        """Attention over the G tokens at each position: (B, G, T, 3D) -> (B, G, T, D)."""
-        keys = None if visible is None else rearrange(visible, "b g t -> (b t) 1 1 g")
-        q, k, v = self._split_heads(qkv.transpose(1, 2))
-        return rearrange(attend(q, k, v, keys), "(b t) h g d -> b g t (h d)", b=len(qkv))
+def _along(heads: int, q: Tensor, k: Tensor, v: Tensor, visible: Tensor | None = None) -> Tensor:
+    """Attention along the third axis: (B, G, Q, D), (B, G, T, D), (B, G, T, D) -> (B, G, Q, D)."""
+    mixed = attend(_split_heads(q, heads), _split_heads(k, heads), _split_heads(v, heads), visible)
+    return mixed.transpose(1, 2).reshape(q.shape)
 
-    def _across_visible(self, qkv: Tensor, across: Across) -> Tensor:
-        """Put the tokens back in their places, and attend at each over the channels that are visible there."""
-        assert across.positions is not None
-        places, shape = across.positions[..., None], (*qkv.shape[:2], across.length)
-        grid = qkv.new_zeros(*shape, qkv.shape[-1]).scatter(2, places.expand_as(qkv), qkv)
-        visible = torch.zeros(shape, dtype=torch.bool, device=qkv.device).scatter(2, across.positions, True)
-        return self._across(grid, visible).gather(2, places.expand(-1, -1, -1, qkv.shape[-1] // 3))
+
+def _split_heads(tokens: Tensor, heads: int) -> Tensor:
+    """(B, G, T, D) -> (B * G, H, T, d)."""
+    split = tokens.unflatten(-1, (heads, -1)).transpose(2, 3)
+    return (split.contiguous() if split.is_cpu else split).flatten(0, 1)
+
+
+@compilable(mixed=(0, 1, 2), qkv=(0, 1, 2), positions=(0, 1, 2))
+def _add_across(
+    heads: int, mixed: Tensor, alpha: Tensor, qkv: tuple[Tensor, Tensor, Tensor], positions: Tensor | None, length: int
+) -> Tensor:
+    """Decoupled self-attention: the same q, k and v serve both directions, which mix before the one projection."""
+    if positions is None:
+        other = _across(heads, *qkv)
+    else:  # put the tokens back in their places, and attend at each over the channels that are visible there
+        places, shape = positions[..., None].expand_as(qkv[0]), (*positions.shape[:2], length)
+        q, k, v = (part.new_zeros(*shape, part.shape[-1]).scatter(2, places, part) for part in qkv)
+        visible = positions.new_zeros(shape, dtype=torch.bool).scatter(2, positions, True)
+        other = _across(heads, q, k, v, visible.mT.flatten(0, 1)[:, None, None]).gather(2, places)
+    return mixed + alpha.to(mixed.dtype) * (other[:, :, : mixed.shape[2]] - mixed)
+
+
+def _across(heads: int, q: Tensor, k: Tensor, v: Tensor, visible: Tensor | None = None) -> Tensor:
+    """Attention over the G tokens at each position."""
+    return _along(heads, q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), visible).transpose(1, 2)

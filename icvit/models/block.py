@@ -11,10 +11,14 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from icvit.hardware import compilable
+from icvit import compiler
+from icvit.compiler import compilable
+from icvit.hardware import matmul_dtype
+from icvit.models import fused_layers
 from icvit.models.attention import Across, Attention
 from icvit.models.config import ViTConfig
-from icvit.models.linear import folded, linear
+from icvit.models.fused_layers import Paths, Residual
+from icvit.models.linear import after_norm, folded, linear, scaled
 
 # The tokens whose output is wanted: the first n of each group, or indices into the flattened (B, G, T).
 Wanted = int | Tensor
@@ -73,15 +77,26 @@ class Block(nn.Module):
         self.mlp = (SwiGlu if config.swiglu else Mlp)(width, config.mlp_ratio * width)
         self.ls2 = LayerScale(width, start)
 
-    @compilable
     def forward(
-        self, tokens: Tensor, kept: Tensor | None = None, wanted: Wanted | None = None, across: Across | None = None
-    ) -> Tensor:
-        """(B, G, T, D) -> the same, or only the `wanted` tokens.
+        self,
+        tokens: Tensor | Residual,
+        kept: Tensor | None = None,
+        wanted: Wanted | None = None,
+        across: Across | None = None,
+    ) -> Tensor | Residual:
+        """(B, G, T, D) -> the same, or only the `wanted` tokens. Give the result to the next block or to `output_of`.
 
         `kept` is drop path, with a row for the attention branch and one for the MLP: either the indices (2, n) of the
         images that take the branch, or a factor (2, B) for every image.
         """
+        if isinstance(tokens, Residual):
+            return self._fused(tokens, kept, wanted, across)
+        if compiler.is_enabled() and tokens.is_cuda and matmul_dtype(tokens) == torch.bfloat16:
+            return self._fused(Residual(tokens), kept, wanted, across)
+        return self._plain(tokens, kept, wanted, across)
+
+    @compilable(tokens=(0, 1, 2), kept=(1,), wanted=(0,), across=(0, 1, 2))
+    def _plain(self, tokens: Tensor, kept: Tensor | None, wanted: Wanted | None, across: Across | None) -> Tensor:
         first, second = (None, None) if kept is None else kept
         if wanted is None:
             tokens = _add_branch(tokens, lambda x: self._project(self.attn.mix(self.norm1(x), None, across)), first)
@@ -97,6 +112,54 @@ class Block(nn.Module):
 
     def _feed_forward(self, tokens: Tensor) -> Tensor:
         return self.mlp(self.norm2(tokens), self.ls2.gamma)
+
+    def _fused(self, residual: Residual, kept: Tensor | None, wanted: Wanted | None, across: Across | None) -> Residual:
+        """The same in Triton kernels, which take any shape without compiling again."""
+        dtype, eps = matmul_dtype(residual.tokens), self.norm1.eps
+        qkv, (projection, projection_bias), widening, (narrowing, narrowing_bias) = self._folded_layers(dtype)
+        first, second = _paths(kept, residual.tokens, wanted)
+        tokens, normed = fused_layers.add_and_normalize(residual, first if wanted is None else Paths(), eps, dtype)
+        q, k, v = fused_layers.linear_split(normed, *qkv, 3)
+        mixed = self.attn.mix_projected(q, k, v, wanted if isinstance(wanted, int) else None, across)
+        if wanted is not None:
+            tokens, mixed = pick(tokens, wanted), pick(mixed, wanted)
+        residual = Residual(tokens, F.linear(mixed, projection), projection_bias, first)
+        tokens, normed = fused_layers.add_and_normalize(residual, second, eps, dtype)
+        if isinstance(self.mlp, Mlp):
+            hidden = fused_layers.linear_gelu(normed, *widening)
+        else:
+            gate, value = fused_layers.linear_split(normed, *widening, 2)
+            hidden = F.silu(gate) * value
+        return Residual(tokens, F.linear(hidden, narrowing), narrowing_bias, second)
+
+    @compilable()
+    def _folded_layers(self, dtype: torch.dtype) -> list[tuple[Tensor, Tensor]]:
+        """Each linear layer's weight and bias, with the LayerNorm before it or the LayerScale after it folded in."""
+        widening, narrowing = self.mlp.children()
+        layers = [
+            after_norm(self.norm1, self.attn.qkv),
+            scaled(self.attn.proj, self.ls1.gamma),
+            after_norm(self.norm2, widening),
+            scaled(narrowing, self.ls2.gamma),
+        ]
+        return [(weight.to(dtype), bias.clone()) for weight, bias in layers]  # FSDP frees a bias before it is added
+
+
+def output_of(tokens: Tensor | Residual) -> Tensor:
+    """The tokens that a block has returned."""
+    return fused_layers.add(tokens) if isinstance(tokens, Residual) else tokens
+
+
+def _paths(kept: Tensor | None, tokens: Tensor, wanted: Wanted | None) -> list[Paths]:
+    """`kept` for the fused layers. They treat each token that is wanted by its index as an image."""
+    if kept is None:
+        return [Paths(), Paths()]
+    if wanted is None and not kept.is_floating_point():
+        places = torch.arange(kept.shape[1], device=kept.device).expand_as(kept)
+        return [Paths(slots, kept.shape[1]) for slots in kept.new_full((2, len(tokens)), -1).scatter_(1, kept, places)]
+    factors = [_factors(row, tokens) for row in kept]
+    rows = [pick(each, wanted) if isinstance(wanted, Tensor) else each[:, 0, 0] for each in factors]
+    return [Paths(factors=row.contiguous()) for row in rows]
 
 
 def pick(tokens: Tensor, wanted: Wanted) -> Tensor:

@@ -40,6 +40,10 @@ class ViTConfig:
         )
         return size // self.patch_size
 
+    def weights(self) -> int:
+        """Of the blocks' matrices, which are nearly all."""
+        return self.depth * (4 + 2 * self.mlp_ratio) * self.width**2
+
     def flop(self, tokens: int) -> float:
         """Operations in one forward pass over a sequence of `tokens`."""
         return self.depth * tokens * self.width * (2 * (4 + 2 * self.mlp_ratio) * self.width + 4 * tokens)

@@ -6,7 +6,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor, nn
 
-from icvit.models.block import Block
+from icvit.models.block import Block, output_of
 from icvit.models.channel_vit import Visible
 from icvit.models.config import ViTConfig
 from icvit.models.pooling import Tokens
@@ -42,5 +42,5 @@ class Decoder(nn.Module):
         is_shown = shown.new_zeros(grid.shape[:2]).scatter(1, shown, 1)
         hidden = is_shown.argsort(dim=1, stable=True)[:, : grid.shape[1] - shown.shape[1]]
         starts = torch.arange(len(shown), device=shown.device)[:, None] * sequence.shape[1] + leading.shape[1]
-        outputs = self.block(sequence[:, None], None, (starts + hidden).flatten())
+        outputs = output_of(self.block(sequence[:, None], None, (starts + hidden).flatten()))
         return self.pixels(self.norm(outputs.view(*hidden.shape, width))), hidden

@@ -49,7 +49,7 @@ def attend(q: Tensor, k: Tensor, v: Tensor, visible: Tensor | None = None) -> Te
 
 def _pick(q: Tensor, k: Tensor, masked: bool) -> AttentionKernel:
     keys = k.shape[-2]
-    if torch.compiler.is_exporting():
+    if torch.compiler.is_exporting() and not torch.compiler.is_dynamo_compiling():  # torch 2.11 confuses the two
         return "products"
     sums_suit = _chosen == "auto" and q.is_cuda and torch.compiler.is_compiling()
     if keys <= MAX_SUMMED_KEYS and (sums_suit or _chosen == "sums"):

@@ -20,8 +20,21 @@ def linear(layer: nn.Linear, tokens: Tensor, gain: Tensor | None = None, gelu: b
 def folded(layer: nn.Linear, tokens: Tensor, gain: Tensor | None) -> tuple[Tensor, Tensor, Tensor | None]:
     """The weight, the bias, and the gain that is left to apply. In fp16, weights times a gain of 1e-5 would vanish."""
     if gain is not None and _is_eager_bf16(tokens):
-        return layer.weight * gain[:, None], layer.bias * gain, None
+        return *scaled(layer, gain), None
     return layer.weight, layer.bias, gain
+
+
+def scaled(layer: nn.Module, gain: Tensor | None) -> tuple[Tensor, Tensor]:
+    """The weight and bias of `gain * layer(x)`."""
+    assert isinstance(layer, nn.Linear)
+    return (layer.weight, layer.bias) if gain is None else (layer.weight * gain[:, None], layer.bias * gain)
+
+
+def after_norm(norm: nn.LayerNorm, layer: nn.Module) -> tuple[Tensor, Tensor]:
+    """The weight and bias of `layer(norm.weight * x + norm.bias)`."""
+    assert isinstance(layer, nn.Linear)
+    shift = (layer.weight * norm.bias).sum(dim=1)  # autocast would round a matrix product
+    return layer.weight * norm.weight, shift if layer.bias is None else shift + layer.bias
 
 
 def _is_eager_bf16(tokens: Tensor) -> bool:

@@ -6,8 +6,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from icvit.compiler import compilable
 from icvit.errors import require
-from icvit.hardware import compilable, widen
+from icvit.hardware import widen
 from icvit.models.vit import init_linear_layers
 
 
@@ -24,6 +25,10 @@ class HeadConfig:
         for key in ("prototypes", "hidden", "bottleneck"):
             require(getattr(self, key) >= 2, f"head.{key} must be at least 2, got {getattr(self, key)}.")
         require(0 <= self.freeze <= 1, f"head.freeze is a share of the run, from 0 to 1; got {self.freeze}.")
+
+    def weights(self, width: int) -> int:
+        """Of its matrices, on a backbone of this width."""
+        return self.hidden * (width + self.hidden + self.bottleneck) + self.bottleneck * self.prototypes
 
 
 class ProjectionHead(nn.Module):
@@ -47,7 +52,7 @@ class ProjectionHead(nn.Module):
         """(n, D) -> (n, bottleneck), of length one."""
         return F.normalize(widen(self.mlp(features)), dim=-1)
 
-    @compilable
+    @compilable()
     def prototypes(self) -> Tensor:
         """(K, bottleneck), weight-normalised."""
         return self.directions * (self.gain / torch.linalg.vector_norm(self.directions, dim=1, keepdim=True))

@@ -7,8 +7,9 @@ import torch.nn.functional as F
 from einops import rearrange
 from torch import Tensor, nn
 
+from icvit.compiler import compilable
 from icvit.models.attention import Across
-from icvit.models.block import Block, Wanted, pick
+from icvit.models.block import Block, Wanted, output_of, pick
 from icvit.models.config import ViTConfig
 
 INIT_STD = 0.02
@@ -67,11 +68,14 @@ class ViT(nn.Module):
 
         Where `mask` (B, N) is true, every channel's patch is replaced by the mask token.
         """
+        return self.encode(self._embed(images, mask, self.positions(*images.shape[-2:])), kept, wanted)
+
+    @compilable(images=(0, 1), mask=(0,))
+    def _embed(self, images: Tensor, mask: Tensor | None, positions: Tensor) -> Tensor:
         patches = self.patch_embed(images)
         if mask is not None:
             patches = torch.where(mask[:, None, :, None], self.mask_token, patches)
-        patches = patches + self.positions(*images.shape[-2:])
-        return self.encode(self.prepend(rearrange(patches, "b c n d -> b 1 (c n) d")), kept, wanted)
+        return self.prepend((patches + positions).flatten(1, 2)[:, None])
 
     def encode(
         self, tokens: Tensor, kept: KeptPaths | None = None, wanted: Wanted | None = None, across: Across | None = None
@@ -79,7 +83,7 @@ class ViT(nn.Module):
         """The blocks and the final norm. Only the last block can leave out tokens that are not wanted."""
         for block, paths in zip(self.blocks, kept or [None] * len(self.blocks), strict=True):
             tokens = block(tokens, paths, wanted if block is self.blocks[-1] else None, across)
-        return self.norm(tokens)
+        return self.norm(output_of(tokens))
 
     def features(self, images: Tensor, blocks: int = 1, mean_patch: bool = False) -> Tensor:
         """Frozen features of each channel alone: (B, C, H, W) -> (B, C, F); with early fusion, (B, 1, F).
@@ -91,6 +95,7 @@ class ViT(nn.Module):
         for remaining, block in zip(range(len(self.blocks), 0, -1), self.blocks, strict=True):
             tokens = block(tokens, None, 1 if remaining == 1 and not mean_patch else None)
             if remaining <= blocks:
+                tokens = output_of(tokens)
                 parts.append(self.norm(pick(tokens, 1)).squeeze(2))
         if mean_patch:
             parts.append(self.norm(tokens[:, :, self.leading :]).mean(dim=2))

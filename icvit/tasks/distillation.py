@@ -7,9 +7,11 @@ from typing import Literal, NamedTuple
 import torch
 from einops import rearrange
 from torch import Tensor, nn
+from torch.utils._pytree import tree_map
 
+from icvit.data.canvas import render_batch
 from icvit.data.multicrop import GLOBAL_CROPS, Masks, MultiCropBatch
-from icvit.data.views import Views, render
+from icvit.data.views import Views
 from icvit.hardware import matmul_dtype
 from icvit.losses.koleo import koleo
 from icvit.losses.prototypes import Targets, cross_entropy, mean_logits, sinkhorn_bias
@@ -72,11 +74,11 @@ class Distillation(Task):
     pairs: Tensor
     centres: Tensor
     temperature: Tensor  # the teacher's, in this step
+    ema_rate: Tensor  # one less the teacher's momentum
 
     def __init__(self, config: PretrainConfig, backbone: ViT) -> None:
         super().__init__()
         self.config, self.steps = config, config.steps or 0
-        self.shapes_vary = config.channels.mode == "hcs"
         self.kinds: list[Kind] = ["cls", "patch"] if config.loss.patch else ["cls"]
         backbone.mask_token.requires_grad_("patch" in self.kinds)
         self.student = Network(backbone, config.head, self.kinds)
@@ -85,6 +87,7 @@ class Distillation(Task):
         self.register_buffer("pairs", 1 - torch.eye(GLOBAL_CROPS + config.crops.local_count, GLOBAL_CROPS), False)
         self.register_buffer("centres", torch.zeros(len(self.kinds), config.head.prototypes))
         self.register_buffer("temperature", torch.ones(()), False)
+        self.register_buffer("ema_rate", torch.zeros(()), False)
         self._mean_logits: list[Tensor] = []
         self._latest: tuple[Tensor, Targets] | None = None
 
@@ -97,29 +100,21 @@ class Distillation(Task):
         frozen_steps = 0 if layer.startswith("mlp") else round(self.config.head.freeze * self.steps)
         return ParameterRule(head, frozen_steps=frozen_steps)
 
-    def stage(self, micro_batches: Sequence[MultiCropBatch], step: int) -> list[Crops]:
-        teacher, crops = self.config.teacher, self.config.crops
+    def schedule(self, step: int) -> None:
+        teacher = self.config.teacher
         self.temperature.fill_(ramp(*teacher.temperature, step, round(teacher.temperature_warmup * self.steps)))
-        return [
-            Crops(
-                self._render(batch, batch.global_views, self.config.model.image_size),
-                self._render(batch, batch.local_views, crops.local_size or 0) if crops.local_count else None,
-                batch.global_kept,
-                batch.local_kept,
-                batch.masks,
-            )
-            for batch in micro_batches
-        ]
+        self.ema_rate.fill_(1 - cosine(*teacher.momentum, step, self.steps))
 
-    def prepare(self, staged: Sequence[Crops]) -> list[Lesson]:
+    def prepare(self, micro_batches: Sequence[MultiCropBatch]) -> list[Lesson]:
         """Run the teacher on every micro-batch first: Sinkhorn and the centres must see the whole global batch."""
+        staged = [self._crops(batch) for batch in micro_batches]
         rows = [self._rows(crops) for crops in staged]
         features = [
             self._split(self.teacher.backbone(crops.whole, wanted=read.wanted), read)
             for crops, read in zip(staged, rows, strict=True)
         ]
         targets = self._targets([self.teacher.project(part) for part in features], rows)
-        self._latest = features[0]["cls"][:, 0], targets[0]["cls"]
+        self._keep_for_report((features[0]["cls"][:, 0], targets[0]["cls"]))
         return [Lesson(*parts) for parts in zip(staged, rows, targets, strict=True)]
 
     def forward(self, lesson: Lesson) -> tuple[Tensor, dict[str, Tensor]]:
@@ -143,10 +138,9 @@ class Distillation(Task):
         return total, {f"{name}_loss": value for name, value in losses.items()}
 
     @torch.no_grad()
-    def after_step(self, step: int, applied: Tensor) -> None:
-        momentum = cosine(*self.config.teacher.momentum, step, self.steps)
-        teacher, student = list(self.teacher.parameters()), list(self.student.parameters())
-        torch._foreach_lerp_(teacher, student, 1 - momentum)  # type: ignore[arg-type]
+    def after_step(self, applied: Tensor) -> None:
+        for teacher, student in zip(self.teacher.parameters(), self.student.parameters(), strict=True):
+            teacher.lerp_(student, self.ema_rate)
         if self._mean_logits:
             moved = self.centres.lerp(torch.stack(self._mean_logits), 1 - self.config.loss.centre_momentum)
             self.centres.copy_(torch.where(applied, moved, self.centres))
@@ -158,8 +152,19 @@ class Distillation(Task):
         settled = row["step"] > max(50, self.config.optimizer.warmup * self.steps)  # an untrained net looks collapsed
         return collapse.diagnose(row, len(self._latest[0])) if settled and self._latest else None
 
+    def _keep_for_report(self, latest: tuple[Tensor, Targets]) -> None:
+        """In tensors that stay, as a replayed step assigns nothing."""
+        self._latest = self._latest or tree_map(torch.empty_like, latest)
+        tree_map(Tensor.copy_, self._latest, latest)
+
+    def _crops(self, batch: MultiCropBatch) -> Crops:
+        crops = self.config.crops
+        whole = self._render(batch, batch.global_views, self.config.model.image_size)
+        local = self._render(batch, batch.local_views, crops.local_size or 0) if crops.local_count else None
+        return Crops(whole, local, batch.global_kept, batch.local_kept, batch.masks)
+
     def _render(self, batch: MultiCropBatch, views: Views, size: int) -> Tensor:
-        return render(batch.planes.to(self.centres.dtype), views, size).flatten(0, 1)
+        return render_batch(batch.planes, batch.oversized, views, size, self.centres.dtype).flatten(0, 1)
 
     def _rows(self, crops: Crops) -> Rows:
         images, model = len(crops.whole) // GLOBAL_CROPS, self.config.model

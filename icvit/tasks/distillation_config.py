@@ -1,16 +1,19 @@
 """The settings of `icvit pretrain`. The defaults are DINOv2 on a ViT-S/16."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
 from icvit.data.loader import DataConfig
 from icvit.data.masks import MaskConfig
 from icvit.data.multicrop import GLOBAL_CROPS, ChannelConfig, CropConfig
+from icvit.data.shards import Source
 from icvit.data.views import AugmentConfig
 from icvit.errors import require
 from icvit.models.config import ViTConfig
 from icvit.models.projection import HeadConfig
 from icvit.training.config import TrainingConfig
+from icvit.training.footprint import Footprint
 
 
 @dataclass
@@ -75,6 +78,15 @@ class PretrainConfig(TrainingConfig):
             "KoLeo needs a neighbour for every image. Use a batch_size and group_size of 2 or more, or loss.koleo=0.",
         )
 
+    def footprint(self, sources: Sequence[Source]) -> Footprint:
+        model, head, channels = self.model, self.head, self.channels.most(sources)
+        pixels = channels * (
+            GLOBAL_CROPS * model.image_size**2 + self.crops.local_count * (self.crops.local_size or 0) ** 2
+        )
+        tokens = pixels // (model.in_channels * model.patch_size**2) + GLOBAL_CROPS + self.crops.local_count
+        weights = model.weights() + head.weights(model.width) * (1 if head.shared else 2)
+        return Footprint(weights, model.depth, model.width, model.mlp_ratio, tokens, pixels)
+
     def flop_per_image(self, channels: int) -> float:
         """Of the textbook step: the teacher's forward pass, and the student's forward and backward passes."""
         model, head, local_count = self.model, self.head, self.crops.local_count
@@ -82,7 +94,7 @@ class PretrainConfig(TrainingConfig):
             channels * (size // model.patch_size) ** 2 for size in (model.image_size, self.crops.local_size or 0)
         )
         masked = whole * self.masks.share * sum(self.masks.ratio) / 2 if self.loss.patch else 0
-        row = 2 * (head.hidden * (model.width + head.hidden + head.bottleneck) + head.bottleneck * head.prototypes)
+        row = 2 * head.weights(model.width)
         return 4 * GLOBAL_CROPS * (model.flop(1 + whole) + (1 + masked) * row) + 3 * local_count * (
             model.flop(1 + local) + row
         )

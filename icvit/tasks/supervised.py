@@ -7,11 +7,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from icvit.data.canvas import render_batch
 from icvit.data.distortions import distort
 from icvit.data.labels import TrainLabels
 from icvit.data.mixing import mix
 from icvit.data.supervised import SourceBatch
-from icvit.data.views import render
 from icvit.losses.diversity import diverse_channels, token_diversity
 from icvit.losses.reconstruction import reconstruction
 from icvit.models.channel_vit import ChannelViT, Visible
@@ -26,7 +26,6 @@ TERMS = ("task", "reconstruction", "token_diversity", "channel_diversity")
 
 
 class Supervised(Task):
-    shapes_vary = True
     ids: Tensor
     class_weights: Tensor
     best_score: Tensor
@@ -41,7 +40,6 @@ class Supervised(Task):
             if config.freeze_backbone and name not in self.new:
                 parameter.requires_grad_(False)
         self.decoder = Decoder(config.model) if config.loss.reconstruction else None
-        self.leaves_parameters_unused = self.decoder is not None  # in steps that hide nothing
         if config.loss.channel_diversity:
             anchors = torch.randn_like(model.channel_embed) / 8
             self.anchors = nn.Parameter(nn.init.orthogonal_(anchors) if config.loss.anchors == "all" else anchors)
@@ -77,8 +75,10 @@ class Supervised(Task):
         for batch in batches:
             for term, value in self._losses(batch).items():
                 if term in totals:
-                    totals[term] = totals[term] + batch.weight * value
+                    totals[term] = totals[term] + batch.weight.to(value.dtype) * value
         loss = torch.stack([weights[term] * value for term, value in totals.items()]).sum()
+        if self.decoder is not None and batches[0].step_hides:  # perhaps only in another process's images
+            loss = loss + 0 * torch.cat([weight.flatten()[:1] for weight in self.decoder.parameters()]).sum()
         return loss, {f"{term}_loss": value for term, value in totals.items()}
 
     def _losses(self, batch: SourceBatch) -> dict[str, Tensor]:
@@ -106,8 +106,10 @@ class Supervised(Task):
 
     def _inputs(self, batch: SourceBatch) -> tuple[Tensor, Tensor, Tensor]:
         """The augmented images of the sampled channels, their levels, and those channels' ids."""
-        planes, levels = batch.planes.to(self.class_weights.dtype), batch.levels.to(self.class_weights.dtype)
-        images = render(planes, batch.views, self.config.model.image_size)[:, 0]
+        levels = batch.levels.to(self.class_weights.dtype)
+        images = render_batch(batch.planes, batch.oversized, batch.views, self.config.model.image_size, levels.dtype)[
+            :, 0
+        ]
         images, ids = distort(images, batch.distortions, self.config.distort), self.ids[batch.source, batch.channels]
         if self.config.mix.strength:
             images = mix(images, batch.mixes)

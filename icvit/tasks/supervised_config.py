@@ -1,17 +1,20 @@
 """The settings of `icvit finetune`. The defaults are ChannelViT: an MC-ViT with hierarchical channel sampling."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
 from icvit.data.distortions import DistortConfig
 from icvit.data.loader import DataConfig
 from icvit.data.mixing import MixConfig
+from icvit.data.shards import Source
 from icvit.data.supervised import MaskingConfig, SamplingConfig, ViewConfig
 from icvit.errors import require
 from icvit.models.channel_vit import ChannelViTConfig
 from icvit.models.config import ViTConfig
 from icvit.training.config import OptimizerConfig, TrainingConfig
+from icvit.training.footprint import Footprint
 
 MAX_VALIDATIONS = 100
 
@@ -101,6 +104,14 @@ class FinetuneConfig(ChannelViTConfig, TrainingConfig):
 
     def architecture(self) -> ChannelViTConfig:
         return ChannelViTConfig(self.encoder, self.pooling, self.classifier)
+
+    def footprint(self, sources: Sequence[Source]) -> Footprint:
+        """Of a step that samples all channels."""
+        model, channels = self.model, max(len(source.channel_names) for source in sources)
+        tokens = (channels if self.encoder.fusion == "none" else 1) * ((model.image_size // model.patch_size) ** 2 + 1)
+        return Footprint(
+            model.weights(), model.depth, model.width, model.mlp_ratio, tokens, channels * model.image_size**2
+        )
 
     def flop_per_image(self, channels: float) -> float:
         """Roughly, forward and backward."""

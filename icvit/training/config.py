@@ -49,7 +49,7 @@ class TrainingConfig:
     steps: int | None = None  # of steps and epochs, the later one given wins; steps=0 saves the untrained model
     epochs: float | None = 100  # passes over the train rows of all sources
     batch_size: int = 128  # global: over all processes and micro-batches
-    accumulate: int = 1  # micro-batches a step on each process
+    accumulate: int = 1  # micro-batches a step on each process; unless given, it rises until a step fits in memory
     group_size: int | None = None  # samples that share KoLeo, mask and drop path draws; null is up to 16
     adapt: bool = True  # let the settings with a star follow the data and the budget, where they are not given
     max_image_size: int = 224  # where model.image_size adapts, larger images are shrunk to this
@@ -57,10 +57,10 @@ class TrainingConfig:
     workers: int | None = None  # loader processes; null follows the allotted cores
     precision: Precision = "auto"  # auto is bf16 where it is native, else fp16 on a GPU and fp32 on a CPU
     compile: Literal["auto", "true", "false"] = "auto"  # auto: on a GPU, if a compiler exists and the run repays it
-    cuda_graph: bool = True  # on one GPU, replay pretraining's passes as a graph
+    cuda_graph: bool = True  # on a GPU, replay each step as a CUDA graph
     attention: AttentionKernel = "auto"  # auto picks by shape and device
     parallel: Literal["ddp", "fsdp"] = "ddp"  # fsdp splits weights, gradients and optimiser state over processes
-    recompute: bool = False  # activation checkpointing: less memory, for one more forward pass of the blocks
+    recompute: bool = False  # activation checkpointing; unless given, it is on where accumulating is not enough
     log_every: int = 20  # steps between rows of metrics
     sinks: list[Literal["tensorboard", "wandb"]] = field(default_factory=list)  # where metrics also go
     checkpoint_every: int = 1000  # in steps; the last two checkpoints are kept

@@ -1,7 +1,7 @@
-"""Muon (Jordan et al.), scaled so that it shares AdamW's rate and weight decay (Liu et al., arXiv 2502.16982).
+"""Muon (Jordan et al.), scaled so that it shares AdamW's rate (Liu et al., arXiv 2502.16982).
 
-It gives torch.optim.Muon's update, and differs in two ways: matrices of one shape are orthogonalised as a batch, and
-a step can be skipped on the device.
+It gives torch.optim.Muon's update without weight decay, and differs in two ways: matrices of one shape are
+orthogonalised as a batch, and a step can be skipped on the device.
 """
 
 from collections import defaultdict
@@ -18,23 +18,22 @@ ROUNDS, COEFFICIENTS = 5, (3.4445, -4.7750, 2.0315)
 
 class Muon(torch.optim.Optimizer):
     def __init__(self, groups: list[dict[str, Any]], dtype: torch.dtype) -> None:
-        super().__init__(groups, {"lr": 0.0, "weight_decay": 0.0})
+        super().__init__(groups, {})
         self.dtype = dtype  # of the matrix products
 
     @torch.no_grad()
     def step_if(self, applied: Tensor) -> None:
         by_shape = defaultdict(list)
         for group in self.param_groups:
+            rate = group["lr"] * applied
             for weight in group["params"]:
                 if weight.grad is not None:
-                    by_shape[weight.shape].append((weight, group))
+                    by_shape[weight.shape].append((weight, rate))
         for shape, members in by_shape.items():
             # Only the products are batched: one matrix at a time stays in a CPU's cache.
             directions = torch.stack([whole(self._look_ahead(weight, applied)).to(self.dtype) for weight, _ in members])
-            scale = 0.2 * max(shape) ** 0.5
-            for (weight, group), update in zip(members, orthogonalize(directions), strict=True):
-                change = placed_like(weight, update.to(weight.dtype)).add_(weight, alpha=group["weight_decay"] / scale)
-                weight.addcmul_(change, applied, value=-group["lr"] * scale)
+            for (weight, rate), update in zip(members, orthogonalize(directions), strict=True):
+                weight.addcmul_(placed_like(weight, update), rate, value=-0.2 * max(shape) ** 0.5)
 
     def _look_ahead(self, weight: Tensor, applied: Tensor) -> Tensor:
         """Nesterov's momentum. In a skipped step it stays as it is."""

@@ -1,4 +1,7 @@
-"""AdamW or Muon with its schedules, clipping and loss scaling. No step makes the host wait for the device."""
+"""AdamW or Muon with its schedules, clipping and loss scaling.
+
+Rates and the decision to skip a step live in tensors, so a step never makes the host wait, and a GPU can replay it.
+"""
 
 import re
 from collections import defaultdict
@@ -14,9 +17,9 @@ from icvit.training.parallel import placed_like, whole
 from icvit.training.schedules import cosine, warmup_cosine
 from icvit.training.task import ParameterRule, Task
 
-HIDDEN = re.compile(
-    r"\.(attn|mlp)\."
-)  # layers between others, which Muon suits; embeddings and outputs stay with AdamW
+# Layers between others, which Muon suits. Embeddings and outputs stay with AdamW.
+HIDDEN = re.compile(r"\.(attn|mlp)\.")
+FIRST_LOSS_SCALE, STEPS_TO_DOUBLE_IT = 2.0**16, 2000  # as in torch's GradScaler
 
 
 class Optimizer:
@@ -32,39 +35,60 @@ class Optimizer:
             alike[rule, decayed, config.kind == "muon" and name in hidden_matrices].append(parameter)
             unit = {"model": "", "module": rule.module, "tensor": name}[config.clip_each]
             self.clipped_together[unit].append(parameter)
-        groups: list[dict[str, Any]] = [
-            {"params": values, "rule": rule, "decayed": decayed, "muon": muon}
-            for (rule, decayed, muon), values in alike.items()
+        device, dtype = next(task.parameters()).device, weight_dtype(precision)
+        self.rate, self.decay, self.step_number = torch.zeros(3, dtype=torch.float64, device=device)
+        rules = [(rule.lr_scale, rule.frozen_steps) for rule, _, _ in alike]
+        self.lr_scales, self.frozen_steps = torch.tensor(rules, dtype=torch.float64, device=device).T
+        # AdamW's kernel for GPUs reads a rate as float32.
+        self.rates = torch.zeros(len(alike), dtype=torch.float32 if device.type == "cuda" else dtype, device=device)
+        self.groups: list[dict[str, Any]] = [
+            {"params": values, "lr": rate, "decayed": decayed, "muon": muon}
+            for rate, ((_, decayed, muon), values) in zip(self.rates, alike.items(), strict=True)
         ]
-        self.adamw = torch.optim.AdamW([group for group in groups if not group["muon"]], betas=config.betas, fused=True)
-        matrices = [group for group in groups if group["muon"]]
-        dtype = torch.bfloat16 if precision == "bf16" else weight_dtype(precision)
-        self.muon = Muon(matrices, dtype) if matrices else None
+        vectors, matrices = ([group for group in self.groups if group["muon"] == muon] for muon in (False, True))
+        self.adamw = torch.optim.AdamW(vectors, betas=config.betas, weight_decay=0, fused=True)
+        self.muon = Muon(matrices, torch.bfloat16 if precision == "bf16" else dtype) if matrices else None
         self.optimizers: list[torch.optim.Optimizer] = [self.adamw, *([self.muon] if self.muon else [])]
-        self.scaler = torch.amp.GradScaler(next(task.parameters()).device.type, enabled=precision == "fp16")
+        self.scaler: dict[str, Tensor] = {}
+        if precision == "fp16":
+            self.scaler["scale"] = torch.full((), FIRST_LOSS_SCALE, device=device)
+            self.scaler["_growth_tracker"] = torch.zeros((), dtype=torch.int32, device=device)
 
     def learning_rate(self, step: int) -> float:
         warmup_steps = round(self.config.warmup * self.steps)
         return warmup_cosine(self.peak_lr, self.config.final_lr, step, warmup_steps, self.steps)
 
-    def backward(self, loss: Tensor) -> None:
-        self.scaler.scale(loss).backward()
+    def schedule(self, step: int) -> None:
+        self.rate.fill_(self.learning_rate(step))
+        self.decay.fill_(cosine(*self.config.weight_decay, step, self.steps))
+        self.step_number.fill_(step)
 
-    def step(self, step: int, loss: Tensor) -> tuple[Tensor, Tensor]:
+    def backward(self, loss: Tensor) -> None:
+        (loss * self.scaler["scale"] if self.scaler else loss).backward()
+
+    def gradients(self) -> list[Tensor]:
+        return [parameter.grad for parameter in self.parameters.values() if parameter.grad is not None]
+
+    @torch.no_grad()
+    def step(self, loss: Tensor) -> tuple[Tensor, Tensor]:
         """Update the weights, unless the loss or a gradient is not finite. Returns (applied, gradient norm)."""
-        rate, decay = self.learning_rate(step), cosine(*self.config.weight_decay, step, self.steps)
-        for optimizer in self.optimizers:
-            for group in optimizer.param_groups:
-                group["lr"] = rate * group["rule"].lr_scale * (step >= group["rule"].frozen_steps)
-                group["weight_decay"] = decay * group["decayed"]
-            self.scaler.unscale_(optimizer)
+        if self.scaler:
+            torch._foreach_mul_(self.gradients(), 1 / self.scaler["scale"])
         norm = self._clip()
         applied = norm.isfinite() & loss.isfinite()
-        self.adamw.found_inf = (~applied).float()  # type: ignore[attr-defined]  # the fused kernel's skip flag
+        self.rates.copy_(self.rate * self.lr_scales * (self.step_number >= self.frozen_steps))
+        shrinking = (1 - self.rates * self.decay * applied).to(norm.dtype)  # AdamW takes no tensor as its weight decay
+        for group, factor in zip(self.groups, shrinking, strict=True):
+            if group["decayed"] and (weights := [weight for weight in group["params"] if weight.grad is not None]):
+                torch._foreach_mul_(weights, factor)
+            group["capturable"] = loss.is_cuda and torch.cuda.is_current_stream_capturing()
+        skipped = self.adamw.found_inf = (~applied).float()  # type: ignore[attr-defined]  # the fused kernel's flag
         self.adamw.step()
         if self.muon:
             self.muon.step_if(applied)
-        self.scaler.update()
+        if self.scaler:
+            scale, good_steps = self.scaler.values()
+            torch._amp_update_scale_(scale, good_steps, skipped, 2.0, 0.5, STEPS_TO_DOUBLE_IT)
         for optimizer in self.optimizers:
             optimizer.zero_grad()
         return applied, norm
@@ -87,19 +111,16 @@ class Optimizer:
             for name, parameter in self.parameters.items()
             for key, value in optimizer.state.get(parameter, {}).items()
         }
-        scaler = {f"scaler.{key}": torch.tensor(value) for key, value in self.scaler.state_dict().items()}
-        return tensors | scaler
+        return tensors | {f"scaler.{key}": value for key, value in self.scaler.items()}
 
     def load_state(self, tensors: dict[str, Tensor]) -> None:
-        scaler = {}
         for full_name, value in tensors.items():
             key, name = full_name.split(".", 1)
             if key == "scaler":
-                scaler[name] = value.item()
+                if name in self.scaler:
+                    self.scaler[name].copy_(value)
             else:
                 owner = self.muon if self.muon and key == "momentum" else self.adamw
                 parameter = self.parameters[name]
                 placed = value.to(parameter.device) if key == "step" else placed_like(parameter, value)
                 owner.state[parameter][key] = placed.clone()
-        if scaler:
-            self.scaler.load_state_dict(scaler)

@@ -1,7 +1,7 @@
-"""Spreading a task over processes, by replicas (DDP) or by shards (FSDP2), and trading time for memory."""
+"""Two ways to fit a larger model: sharding it over processes (FSDP2), and activation checkpointing."""
 
 import contextvars
-import inspect
+import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -23,11 +23,13 @@ def blocks(task: Task) -> list[nn.Module]:
 def recompute_blocks(task: Task) -> None:
     """Keep only each block's input, and run the block again in the backward pass. Parameter names stay as they are."""
     for block in blocks(task):
-        block.forward = _recomputed(block.forward)
+        block.forward = _recomputed(weakref.WeakMethod(block.forward))  # a cycle would keep the weights alive
 
 
-def _recomputed(forward: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    def call(*arguments: Any, **keywords: Any) -> Tensor:
+def _recomputed(method: weakref.WeakMethod[Callable[..., Any]]) -> Callable[..., Any]:
+    def call(*arguments: Any, **keywords: Any) -> Any:
+        forward = method()
+        assert forward
         if not torch.is_grad_enabled():
             return forward(*arguments, **keywords)
         # On a GPU the second pass runs in another thread, which must compile if the first did.
@@ -35,15 +37,6 @@ def _recomputed(forward: Callable[..., Tensor]) -> Callable[..., Tensor]:
         return checkpoint(context.run, forward, *arguments, use_reentrant=False, preserve_rng_state=False, **keywords)
 
     return call
-
-
-def replicate(task: Task) -> nn.Module:
-    """Gradients are averaged bucket by bucket, while the backward pass goes on."""
-    wrapper = nn.parallel.DistributedDataParallel
-    # Buffers change alike everywhere, so they need no exchange. Newer versions of torch have renamed the switch.
-    renamed = "forward_sync_buffers" in inspect.signature(wrapper).parameters
-    switch: dict[str, Any] = {"forward_sync_buffers" if renamed else "broadcast_buffers": False}
-    return wrapper(task, gradient_as_bucket_view=True, find_unused_parameters=task.leaves_parameters_unused, **switch)
 
 
 def shard(task: Task, device: torch.device) -> None:

@@ -31,6 +31,10 @@ class Run:
         """Such a run took its validation rows from train by another rule, and keeps them."""
         return self.exists() and "hold_out" not in self.record()
 
+    def has_saved(self) -> bool:
+        """Damaged checkpoints count too."""
+        return any(self.folder.glob("checkpoints/step-*"))
+
     def owns(self, path: Path) -> bool:
         """Whether `path` may lie in the folder of a new run: hidden, or left by a start that was cut off."""
         started = self.metrics_file.exists() and self.metrics_file.stat().st_size == 0

@@ -1,24 +1,31 @@
-"""One optimiser step: precision, accumulation and gradient exchange."""
+"""One optimiser step: precision, accumulation, gradient exchange, and on a GPU its compiled and captured forms."""
 
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor, nn
-from torch.nn.parallel import DistributedDataParallel
+from torch import Tensor
 
-from icvit import distributed, hardware, tensorfile
-from icvit.training import parallel
+from icvit import compiler, distributed, hardware, tensorfile
+from icvit.console import say
+from icvit.training import agreement, parallel
 from icvit.training.config import TrainingConfig
+from icvit.training.cuda_graphs import CaptureError, CudaGraphs, Scalars, Step
 from icvit.training.optimizer import Optimizer
-from icvit.training.replay import Replayed
 from icvit.training.task import Task
+
+BF16_ROUNDING = 2**-8
 
 
 class Stepper:
-    """Takes optimiser steps on a task, whose weights it moves to the device."""
+    """Takes optimiser steps on a task, whose weights it moves to the device.
+
+    On a GPU, the first compiled step and the first captured one are checked against plain ones. If one fails or
+    differs, the run goes on without it. Each process decides for itself, as its all-reduces stay the same.
+    """
 
     def __init__(self, task: Task, config: TrainingConfig, device: torch.device, compiled: bool) -> None:
         self.device, self.compiled = device, compiled
@@ -29,47 +36,107 @@ class Stepper:
             parallel.recompute_blocks(task)
         if self.sharded:
             parallel.shard(task, device)
+        else:
+            distributed.copy_from_first(task.parameters())
         peak_lr = config.optimizer.peak_lr(config.batch_size)
         self.optimizer = Optimizer(task, config.optimizer, peak_lr, config.steps or 0, self.precision)
         self.failures = torch.zeros((), dtype=torch.int64, device=device)  # steps in a row that were not finite
-        self.model: nn.Module = task if self.sharded or distributed.world_size() == 1 else parallel.replicate(task)
-        self.gradients: Callable[[Sequence[Any]], dict[str, Tensor]] = self._gradients
-        if (
-            config.cuda_graph
-            and device.type == "cuda"
-            and self.model is task
-            and not (self.sharded or task.shapes_vary)
-        ):
-            self.gradients = Replayed(self._gradients, list(task.parameters()))
+        on_gpu = device.type == "cuda"
+        self.graphs = CudaGraphs(device) if on_gpu and config.cuda_graph and not self.sharded else None
+        self.compiled_unchecked, self.graph_unchecked = on_gpu and compiled, True
 
-    def __call__(self, micro_batches: Sequence[Any], step: int) -> dict[str, Tensor]:
+    def __call__(self, micro_batches: Sequence[Any], step: int) -> Scalars:
         """One step. Returns the scalars to log, still on the device."""
-        with hardware.compiling(self.compiled, self.task.shapes_vary):
-            scalars = self.gradients(self.task.stage(micro_batches, step))
-            loss = distributed.total(scalars["loss"])  # so that all processes skip a bad step together
-            applied, norm = self.optimizer.step(step, loss)
-            self.task.after_step(step, applied)
-        # In fp16, gradients overflow whenever the scaler tries a larger scale. That is no failure.
+        self.optimizer.schedule(step)
+        self.task.schedule(step)
+        with hardware.tf32(self.device), self.graphs.on_own_stream() if self.graphs else nullcontext():
+            if self.compiled_unchecked:
+                self._check_compiled(micro_batches)
+            captured = self.graphs and (self.graphs.find(micro_batches) or self._capture(self.graphs, micro_batches))
+            return (captured or self._step)(micro_batches)
+
+    def _step(self, micro_batches: Sequence[Any]) -> Scalars:
+        scalars = self._backward_or_fall_back(micro_batches)
+        if not self.sharded:
+            distributed.average(self.optimizer.gradients())
+        loss = distributed.total(scalars["loss"])  # so that all processes skip a bad step together
+        applied, norm = self.optimizer.step(loss)
+        self.task.after_step(applied)
+        # In fp16, gradients overflow whenever a larger loss scale is tried. That is no failure.
         failed = ~loss.isfinite() if self.precision == "fp16" else ~applied
-        self.failures = (self.failures + 1) * failed
+        self.failures.add_(1).mul_(failed)
         return scalars | {"grad_norm": norm, "skipped": ~applied}
 
-    def _gradients(self, staged: Sequence[Any]) -> dict[str, Tensor]:
-        with torch.no_grad(), hardware.autocast(self.device, self.precision):
-            prepared = self.task.prepare(staged)
-        scalars: dict[str, Tensor] = {}
-        for number, batch in enumerate(prepared, start=1):
-            for name, value in self._accumulate(batch, len(prepared), sync=number == len(prepared)).items():
-                scalars[name] = scalars.get(name, 0) + value.detach() / len(prepared)
+    def _backward(self, micro_batches: Sequence[Any], compiled: bool) -> Scalars:
+        """Give the parameters this process's gradients."""
+        self.task.zero_grad()
+        scalars: Scalars = {}
+        with compiler.compiling(compiled):
+            with torch.no_grad(), hardware.autocast(self.device, self.precision):
+                prepared = self.task.prepare(micro_batches)
+            for batch in prepared:
+                with hardware.autocast(self.device, self.precision):
+                    loss, terms = self.task(batch)
+                self.optimizer.backward(loss / len(prepared))
+                for name, value in {"loss": loss, **terms}.items():
+                    scalars[name] = scalars.get(name, 0) + value.detach() / len(prepared)
         return scalars
 
-    def _accumulate(self, batch: Any, count: int, sync: bool) -> dict[str, Tensor]:
-        hold_back = isinstance(self.model, DistributedDataParallel) and not sync
-        with self.model.no_sync() if hold_back else nullcontext():  # type: ignore[operator]
-            with hardware.autocast(self.device, self.precision):
-                loss, scalars = self.model(batch)
-            self.optimizer.backward(loss / count)
-        return {"loss": loss, **scalars}
+    def _backward_or_fall_back(self, micro_batches: Sequence[Any]) -> Scalars:
+        """A batch of a new shape can need new kernels at any step."""
+        if self.compiled and self.device.type == "cuda" and not torch.cuda.is_current_stream_capturing():
+            try:
+                return self._backward(micro_batches, True)
+            except (torch.OutOfMemoryError, torch.distributed.DistError):
+                raise
+            except Exception as error:
+                self._stop_compiling(error)
+        return self._backward(micro_batches, self.compiled)
+
+    def _check_compiled(self, micro_batches: Sequence[Any]) -> None:
+        def outcome(backward: Step) -> agreement.Outcome:
+            return backward(micro_batches)["loss"], self.optimizer.gradients()
+
+        def rounded_otherwise() -> agreement.Outcome:
+            weights = [weight.detach() for weight in self.task.parameters()]
+            with agreement.restoring(weights):
+                torch._foreach_mul_(weights, 1 + BF16_ROUNDING)
+                return outcome(plain)
+
+        self.compiled_unchecked, plain = False, partial(self._backward, compiled=False)
+        with distributed.alone():
+            fast = outcome(self._backward_or_fall_back)
+            try:
+                if self.compiled and (cause := agreement.difference(fast, outcome(plain), rounded_otherwise)):
+                    self._stop_compiling(cause)
+            except torch.OutOfMemoryError:
+                say("The compiled step was not checked, as a plain one does not fit in the GPU's memory.")
+
+    def _stop_compiling(self, cause: object) -> None:
+        self.compiled = False
+        compiler.warn_of_fallback("compiled step", cause, "compile=false")
+
+    def _capture(self, graphs: CudaGraphs, micro_batches: Sequence[Any]) -> Step | None:
+        if not graphs.is_due(micro_batches):
+            return None
+        try:
+            plain = self._try(self._step, micro_batches) if self.graph_unchecked else None
+            captured, self.graph_unchecked = graphs.capture(self._step, micro_batches), False
+            if not (cause := plain and agreement.difference(self._try(captured, micro_batches), plain)):
+                return captured
+        except (CaptureError, torch.OutOfMemoryError) as error:
+            cause = str(error)
+        self.graphs = None
+        graphs.release()
+        compiler.warn_of_fallback("CUDA graph", cause, "cuda_graph=false")
+        return None
+
+    def _try(self, step: Step, micro_batches: Sequence[Any]) -> agreement.Outcome:
+        """Take a step and undo it."""
+        weights = [weight.detach() for weight in self.task.parameters()]
+        before = [weight.clone() for weight in weights]
+        with distributed.alone(), agreement.restoring([*self.state().values(), self.failures]):
+            return step(micro_batches)["loss"], list(torch._foreach_sub(weights, before))
 
     def with_whole_weights(self, work: Callable[[], dict[str, float]]) -> dict[str, float]:
         """For validation, which calls the task's models directly."""

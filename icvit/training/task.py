@@ -15,30 +15,27 @@ class ParameterRule(NamedTuple):
 
 
 class Task(nn.Module):
-    """`forward(prepared)` returns a micro-batch's mean loss, and named scalars to log."""
+    """`forward(prepared)` returns a micro-batch's mean loss, and named scalars to log.
 
-    leaves_parameters_unused = False  # true if some steps give a trainable parameter no gradient
-    shapes_vary = False  # true if they differ between steps: a size that changes is then compiled once, for any value
+    A GPU replays `prepare`, `forward` and `after_step`, so for batches of one shape they must do the same operations.
+    In each step, all processes must give gradients to the same parameters.
+    """
 
     def rule(self, parameter_name: str) -> ParameterRule:
         raise NotImplementedError
 
-    def stage(self, micro_batches: Sequence[Any], step: int) -> Sequence[Any]:
-        """The work that depends on the step's number or on the images' sizes.
+    def schedule(self, step: int) -> None:
+        """Write whatever depends on the step's number into buffers."""
 
-        Unless `shapes_vary`, what follows it does the same operations at every step, so a GPU can replay them.
-        """
-        return micro_batches
-
-    def prepare(self, staged: Sequence[Any]) -> Sequence[Any]:
+    def prepare(self, micro_batches: Sequence[Any]) -> Sequence[Any]:
         """The work without gradients that must see the whole step. Returns one argument of `forward` each."""
-        return staged
+        return micro_batches
 
     def lend(self, work: Callable[[], Any]) -> Any:
         """Runs work that uses the task's models outside a step. A sharded task hooks this to gather its weights."""
         return work()
 
-    def after_step(self, step: int, applied: Tensor) -> None:
+    def after_step(self, applied: Tensor) -> None:
         """Runs after the optimiser. `applied` is false if the step was skipped for not being finite."""
 
     def report(self) -> dict[str, float]:

@@ -1,0 +1,86 @@
+"""A CUDA graph repeats its kernels on the same memory, and runs no Python."""
+
+from unittest import mock
+
+import pytest
+import torch
+from gpu_support import build, take_steps
+from support import PRETENDING, needs_gpu
+
+from icvit.data.loader import stream
+
+pytestmark = needs_gpu
+only_pretending = pytest.mark.skipif(not PRETENDING, reason="only the pretend GPU counts launches")
+
+STEPS = 12
+RECIPES = [
+    "pretrain dinov2 drop_path=0.2",
+    "pretrain ibot loss.targets=centering accumulate=2 optimizer.kind=adamw head.freeze=0.5 recompute=true",
+    "pretrain dino channels.mode=hcs",
+    "finetune channelvit mix.strength=0.3",
+    "finetune dichavit dcvit",
+    "finetune chamaevit dcvit distort={pad:2,rotate:1,warp:1,defocus:1,holes:1}",
+]
+
+
+def train(sources, recipe, precision, graphs):
+    """The teacher's temperature, the rates, the weight decay and the images all change from step to step."""
+    stepper, batches = build(sources, f"{recipe} steps={STEPS} cuda_graph={graphs}", "cuda", precision)
+    logged = take_steps(stepper, batches, STEPS)
+    assert bool(stepper.graphs and stepper.graphs.captured) == graphs
+    return {"logged": logged, "state": stepper.state(), "report": stepper.task.report()}
+
+
+@pytest.mark.parametrize(("recipe", "precision"), [*((recipe, "fp32") for recipe in RECIPES), (RECIPES[0], "fp16")])
+def test_cuda_graphs_take_the_same_steps(sources, recipe, precision):
+    replayed, plain = (train(sources[:2], recipe, precision, graphs) for graphs in (True, False))
+    if PRETENDING:
+        torch.testing.assert_close(replayed, plain, rtol=0, atol=0, equal_nan=True)
+    else:  # a GPU adds up gradients in no fixed order
+        losses = [torch.stack([row["loss"] for row in each["logged"]]) for each in (replayed, plain)]
+        torch.testing.assert_close(*losses, rtol=0.02, atol=0)
+
+
+@only_pretending
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_a_captured_cuda_step_is_a_few_launches_and_no_wait(sources, recipe):
+    from bench.simulation.pretend_gpu import counts
+
+    stepper, batches = build(sources, recipe, "cuda", "bf16")
+    steps = stream(batches, [1] * 3, 0, stepper.device)
+    for _ in range(2):
+        stepper(next(steps), 1)
+    counts.clear()
+    stepper(next(steps), 1)
+    assert counts["replays"] == 1 and counts["waits"] == 0 and counts["launches"] <= 20
+
+
+def test_a_cuda_step_that_cannot_be_captured_goes_on_without_a_graph(sources, capsys):
+    expected = take_steps(*build(sources, "pretrain cuda_graph=false", "cuda", "fp32"), 4)
+    stepper, batches = build(sources, "pretrain", "cuda", "fp32")
+    stepper.task.register_forward_hook(lambda task, inputs, outputs: outputs[0].item() and None)
+    logged = take_steps(stepper, batches, 4)
+    assert capsys.readouterr().err.count("the CUDA graph failed") == 1
+    torch.testing.assert_close(logged, expected, rtol=1e-2, atol=1e-3)
+
+
+def test_a_cuda_graph_that_differs_is_dropped_before_it_changes_a_weight(sources, capsys):
+    def spoil(task, inputs, outputs):
+        return (-outputs[0], outputs[1]) if torch.cuda.is_current_stream_capturing() else None
+
+    expected = take_steps(*build(sources, "pretrain cuda_graph=false", "cuda", "fp32"), 4)
+    stepper, batches = build(sources, "pretrain", "cuda", "fp32")
+    stepper.task.register_forward_hook(spoil)
+    logged = take_steps(stepper, batches, 4)
+    assert capsys.readouterr().err.count("the CUDA graph failed (its loss differs by 200%)") == 1
+    torch.testing.assert_close(logged, expected, rtol=1e-2, atol=1e-3)
+
+
+def test_cuda_graphs_give_way_when_steps_of_several_shapes_fill_the_gpu(sources):
+    stepper, batches = build(sources[:1], "finetune", "cuda", "fp32")
+    take_steps(stepper, batches, 8)
+    assert stepper.graphs.captured
+    with mock.patch.object(torch.cuda, "max_memory_allocated", return_value=2**40):
+        odd = build(sources[:1], "finetune batch_size=2", "cuda", "fp32")[1]
+        take_steps(stepper, odd, 8)
+    assert not stepper.graphs.captured
