@@ -3,6 +3,7 @@
 import os
 import re
 import shlex
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -10,6 +11,7 @@ from pathlib import Path
 import submitit
 
 from icvit.errors import require
+from icvit.launch import controller
 from icvit.launch.site import Site
 
 
@@ -60,14 +62,14 @@ def local_executor(site: Site, logs: Path) -> submitit.LocalExecutor:
         gpus_per_node=site.gpus_per_node,
         timeout_min=site.minutes,
         signal_delay_s=site.warning_seconds,
-        setup=_local_setup(site),
+        setup=_local_setup(site, logs),
     )
     return executor
 
 
-def _local_setup(site: Site) -> list[str]:
-    """submitit joins these with &&. It would show the first GPUs, also where the user has chosen others."""
+def _local_setup(site: Site, logs: Path) -> list[str]:
+    """submitit joins these with &&, and would then start its own controller."""
     lines = [f"{{ {site.setup}\n}}"] if site.setup.strip() else []
-    if site.gpus_per_node and (chosen := os.environ.get("CUDA_VISIBLE_DEVICES")):
+    if site.gpus_per_node and (chosen := os.environ.get("CUDA_VISIBLE_DEVICES")):  # submitit shows the first GPUs
         lines.append(f"export CUDA_VISIBLE_DEVICES={shlex.quote(chosen)}")
-    return lines
+    return [*lines, shlex.join(["exec", sys.executable, "-m", controller.__name__, str(logs)])]

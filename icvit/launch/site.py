@@ -74,6 +74,13 @@ class Site:
         return self.tasks_per_node or self.gpus_per_node or 1
 
     @property
+    def asks_for_gpus(self) -> bool:
+        others = (f"{name}={value}" for name, value in self.options().items())
+        return self.gpus_per_node > 0 or any(
+            re.match(r"gpus[\w-]*=|(gres|tres-per-task)=.*gpu", each) for each in others
+        )
+
+    @property
     def minutes(self) -> int:
         for form in TIME_FORMS:
             if found := re.fullmatch(form, self.time):

@@ -88,9 +88,7 @@ def _run_locally(site: Site, job: Checked, run: Runner, logs: Path) -> None:
     first = started.task(0).paths
     say(f"Running {_one_line(job.command)}\nIts log is {first.stderr}")
     started.wait()
-    if not first.result_pickle.exists():
-        last_lines = first.stderr.read_text(errors="replace").splitlines()[-3:] if first.stderr.exists() else []
-        raise UserError("\n".join([f"The job did not finish. Its logs are in {logs}", *last_lines]))
+    require(first.result_pickle.exists(), f"The job did not finish. Its logs are in {logs}")
 
 
 def _freeze(job: Checked, site: Site, run: Runner, logs: Path, locks: ExitStack) -> Task:

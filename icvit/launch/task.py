@@ -2,6 +2,7 @@
 
 import os
 import signal
+import socket
 import traceback
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -47,11 +48,24 @@ class Task:
         if self.version != __version__:
             say(f"Warning: this job was launched with icvit {self.version}, and now runs {__version__}.")
         try:
+            self._require_gpus()
             self._run(job.global_rank)
         except UncompletedJobError as error:
             self._fail(UserError(f"{error} It was cancelled or has used up max_requeues. Launch it again to go on."))
         except Exception as error:
             self._fail(error)
+
+    def _require_gpus(self) -> None:
+        """Training on the CPU would use up the allocation."""
+        site, host = self.site, socket.gethostname()
+        if site.asks_for_gpus and (problem := hardware.cuda_problem()):
+            visible = os.environ.get("CUDA_VISIBLE_DEVICES", "not set")
+            raise UserError(
+                f"The site file asks for GPUs, but on {host} {problem} CUDA_VISIBLE_DEVICES is {visible or 'empty'}. "
+                "Check the site's partition and setup, or set gpus_per_node to 0."
+            )
+        if site.executor == "local" and site.gpus_per_node > (found := torch.cuda.device_count()):
+            raise UserError(f"gpus_per_node is {site.gpus_per_node}, and {host} has {found}. Lower it.")
 
     def _run(self, rank: int) -> None:
         try:
@@ -96,6 +110,8 @@ class Task:
             "MASTER_ADDR": os.environ["SLURM_LAUNCH_NODE_IPADDR"] if site.executor == "slurm" else "127.0.0.1",
             "MASTER_PORT": PORTS[int(job.raw_job_id) % len(PORTS)],
         }
+        if not site.asks_for_gpus:  # the node's GPUs may be other jobs'
+            variables["CUDA_VISIBLE_DEVICES"] = ""
         if site.stage.folder:
             folder = os.path.expandvars(site.stage.folder)
             if "$" in folder:

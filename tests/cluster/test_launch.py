@@ -2,10 +2,12 @@
 
 import shutil
 import signal
+import subprocess
+from pathlib import Path
 
 import pytest
-from cluster_support import FINETUNE, PRETRAIN, data_options, wait_for_step
-from support import ROOT, assert_same_tensors, final_tensors
+from cluster_support import FINETUNE, PRETRAIN, data_options, wait_for, wait_for_step
+from support import ROOT, assert_same_tensors, final_tensors, icvit
 
 from icvit.cli import program
 from icvit.errors import UserError
@@ -144,3 +146,52 @@ def test_the_local_executor_requeues_on_the_time_warning_and_stages(start, data,
     assert launcher.returncode == 0, messages
     assert inspect_run(run)["restarts"] == 1 and list((tmp_path / "stage").glob("*.staged"))
     assert_same_tensors(final_tensors(run), final_tensors(unbroken))
+
+
+def test_the_local_executor_starts_where_the_shell_is_bash(data, tmp_path, monkeypatch):
+    """bash becomes the last command of a line, where dash stays its parent."""
+
+    class WithBash(subprocess.Popen):
+        def __init__(self, *arguments, **options):
+            super().__init__(*arguments, **options | ({"executable": "/bin/bash"} if options.get("shell") else {}))
+
+    monkeypatch.setattr(subprocess, "Popen", WithBash)
+    site, run = tmp_path / "site.yaml", tmp_path / "run"
+    site.write_text("executor: local\nsetup: export ANYTHING=1")
+    words = ["launch", site, "pretrain", *PRETRAIN, "steps=1", "eval_every=0", "--data", data[0], "--out", run]
+    program.main(list(map(str, words)), "icvit", standalone_mode=False)
+    assert inspect_run(run)["state"] == "finished"
+
+
+def test_a_crashed_process_ends_a_local_launch(start, data, tmp_path):
+    """Before the two have met, so that the other one would wait for half an hour."""
+    site = tmp_path / "site.yaml"
+    site.write_text("executor: local\ntasks_per_node: 2")
+    launcher = start("launch", site, "pretrain", *PRETRAIN, "--data", data[0], "--out", tmp_path / "run")
+
+    def tasks():
+        return [child for child in launcher.children(recursive=True) if "submitit.core._submit" in child.cmdline()]
+
+    wait_for(lambda: len(tasks()) == 2, pause=0.05)
+    first, second = sorted(tasks(), key=lambda task: task.environ()["SUBMITIT_LOCAL_GLOBALID"])
+    second.kill()
+    messages = launcher.communicate(timeout=60)[1]
+    assert launcher.returncode == 2 and "Process 1 ended with code -9" in messages
+    assert not first.is_running()
+
+
+@pytest.mark.skipif(bool(list(Path("/dev").glob("nvidia[0-9]*"))), reason="this machine has a GPU")
+def test_a_launch_that_finds_none_of_its_gpus_stops_with_the_cause(data, tmp_path):
+    site, run = tmp_path / "site.yaml", tmp_path / "run"
+    site.write_text("executor: local\ngpus_per_node: 1")
+    done = icvit("launch", site, "pretrain", *PRETRAIN, "--data", data[0], "--out", run, code=2)
+    assert "asks for GPUs" in done.stderr and "CUDA_VISIBLE_DEVICES is 0" in done.stderr
+    assert inspect_run(run)["state"] == "failed" and not list(run.glob("checkpoints/*"))
+
+
+@pytest.mark.parametrize(
+    ("options", "asks"),
+    [({"gres": "gpu:a100:2"}, True), ({"gpus_per_task": "1"}, True), ({"gres": "scratch:5", "comment": "gpu"}, False)],
+)
+def test_a_site_can_ask_for_gpus_through_sbatch(options, asks):
+    assert Site(sbatch=options).asks_for_gpus == asks
