@@ -1,6 +1,6 @@
 """icvit beside its peers, at equal work and precision (Linux). It runs on a GPU where there is one.
 
-    python -m bench [NAME ...] [--json]
+    python -m bench [NAME ...] [--json] [--out DIR]
 
 Ratios are to the fastest peer in the same table. The first run installs lightly into bench/.venv-peer.
 """
@@ -15,11 +15,12 @@ import torch
 from rich.console import Console
 from rich.table import Table
 
-from bench import attention, embedding, finetuning, harness, loading, packing, pretraining, scoring
+from bench import attention, counting, embedding, finetuning, harness, loading, packing, pretraining, profiling, scoring
 from icvit import hardware
 from icvit.console import hushed
+from icvit.files import write_text
 
-MODULES = (pretraining, finetuning, embedding, attention, loading, scoring, packing)
+MODULES = (pretraining, finetuning, embedding, profiling, counting, attention, loading, scoring, packing)
 BENCHMARKS = {name: function for module in MODULES for name, function in module.BENCHMARKS.items()}
 
 
@@ -36,6 +37,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("names", nargs="*", metavar="NAME", help=f"all by default: {', '.join(BENCHMARKS)}")
     parser.add_argument("--json", action="store_true")
+    parser.add_argument("--out", type=Path, metavar="DIR", help="write NAME.json there as each one ends")
     arguments = parser.parse_args()
     if unknown := set(arguments.names) - set(BENCHMARKS):
         parser.error(f"{', '.join(unknown)} is none of {', '.join(BENCHMARKS)}")
@@ -46,6 +48,8 @@ def main():
         with tempfile.TemporaryDirectory() as folder, hushed():
             results[name] = BENCHMARKS[name](Path(folder))
         console.print(table(results[name]))
+        if arguments.out:
+            write_text(arguments.out / f"{name}.json", json.dumps({"setup": setup, **asdict(results[name])}, indent=1))
     if arguments.json:
         print(json.dumps({"setup": setup, "results": {name: asdict(result) for name, result in results.items()}}))
 

@@ -3,14 +3,14 @@
 Each contender embeds a small and a large set. The difference gives its steady speed, and the rest is start-up.
 """
 
-from bench.harness import ICVIT, ON_GPU, Contender, Result, compare, race, script
+from bench.harness import ICVIT, ON_GPU, REHEARSING, Contender, Result, compare, race, script
 from bench.inputs import images_and_shards
 from icvit.jobs.export import export
 from icvit.jobs.pretrain import pretrain
 from icvit.models.config import ViTConfig
 
 CHANNELS = 4
-COUNTS, PEER_BATCH = ((256, 16384), 64) if ON_GPU else ((10, 210), 4)
+COUNTS, PEER_BATCH = ((2, 6), 2) if REHEARSING else ((256, 16384), 64) if ON_GPU else ((10, 210), 4)
 UNTRAINED = ["vit-s14", "model.layerscale=1", "data.normalize=per-image", "steps=0", "eval_every=0"]
 
 

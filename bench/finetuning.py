@@ -5,12 +5,12 @@ Channel sampling, masking and drop path are off on both sides.
 
 from functools import partial
 
-from bench.harness import ICVIT, ON_GPU, Contender, Result, race_training, script, through_api
+from bench.harness import ICVIT, ON_GPU, REHEARSING, Contender, Result, race_training, script, through_api
 from bench.inputs import images_and_shards
 from icvit import config as configs
 from icvit.tasks.supervised_config import FinetuneConfig
 
-BATCH_SIZE, STEPS, LOG_EVERY = (32, 50, 10) if ON_GPU else (2, 7, 1)
+BATCH_SIZE, STEPS, LOG_EVERY = (1, 3, 1) if REHEARSING else (32, 50, 10) if ON_GPU else (2, 7, 1)
 SETTINGS = [
     *("vit-s16", "sampling.kind=none", "drop_path=0", "optimizer.kind=adamw", "keep=last", "eval_every=0"),
     *(f"batch_size={BATCH_SIZE}", f"steps={STEPS}", f"log_every={LOG_EVERY}", f"compile={ON_GPU}"),

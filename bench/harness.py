@@ -18,16 +18,17 @@ import time
 from dataclasses import dataclass, field
 from pathlib import Path
 
+import numpy as np
 import torch
 
 from icvit import hardware
 
 DEVICE = hardware.pick_device()
 ON_GPU = DEVICE.type == "cuda"
+REHEARSING = bool(os.environ.get("ICVIT_PRETEND_GPU"))  # its times mean nothing, so its sizes are small
 PRECISION = hardware.pick_precision("auto", DEVICE)
 ICVIT = [sys.executable, "-m", "icvit"]
 TURN_SECONDS, POLL_SECONDS = 1.0, 0.01
-OUR_CORES = 8  # peers get all
 
 _matrix_rates = []
 
@@ -56,27 +57,34 @@ class Contender:
         self._go()
         while ON_GPU or self.seconds - before < TURN_SECONDS:
             time.sleep(POLL_SECONDS)
-            used = free - torch.cuda.mem_get_info()[0] if ON_GPU else resident_peak(self.process.pid)
+            used = free - torch.cuda.mem_get_info()[0] if ON_GPU and not REHEARSING else resident_peak(self.process.pid)
             ended = self.process.poll() is not None
             self.seconds = before + time.perf_counter() - started
             if self.metrics and self.metrics.exists():
                 self.marks += [self.seconds] * (self.metrics.read_bytes().count(b"\n") - len(self.marks))
             self.peak_gb = max(self.peak_gb, used / 1e9)
             if ended:
-                if self.process.returncode:
-                    self.output.seek(0)
-                    sys.exit(f"{self.output.read()[-3000:]}\nThis failed: {' '.join(map(str, self.words))}")
+                self._report()
                 return False
         os.killpg(self.process.pid, signal.SIGSTOP)
         return True
+
+    def _report(self):
+        """At once, so that a benchmark which is cut short leaves the figures that it has."""
+        self.output.seek(0)
+        output, command = self.output.read(), " ".join(map(str, self.words))
+        if self.process.returncode or "Going on without it" in output:
+            sys.exit(f"{output[-3000:]}\nThis failed: {command}")
+        if ON_GPU:
+            figures = f"{self.seconds:.1f} s, {self.peak_gb:.1f} GB, rows of metrics at {np.round(self.marks, 2)} s"
+            print(f"{command}\n  {figures}", file=sys.stderr)
 
     def _go(self):
         if self.process:
             os.killpg(self.process.pid, signal.SIGCONT)
             return
         self.output = tempfile.TemporaryFile("w+")  # noqa: SIM115
-        cores = sorted(os.sched_getaffinity(0))[: OUR_CORES if ON_GPU and not self.peer else None]
-        words = ["taskset", "-c", ",".join(map(str, cores)), *map(str, self.words)]
+        words = list(map(str, self.words))
         self.process = subprocess.Popen(words, stdout=self.output, stderr=self.output, process_group=0)
 
     def training(self, batch_size):
@@ -98,7 +106,7 @@ def resident_peak(pid):
 
 def best_matrix_rate():
     """Measures it again, as a stall of the machine may have spoiled any one measurement."""
-    _matrix_rates.append(hardware.matrix_rate(DEVICE, PRECISION))
+    _matrix_rates.append(hardware.matrix_rate(torch.device("cpu") if REHEARSING else DEVICE, PRECISION))
     return max(_matrix_rates)
 
 

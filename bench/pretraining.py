@@ -5,7 +5,18 @@ lightly has no Sinkhorn-Knopp for these losses, so the equal work is the paper's
 
 from typing import NamedTuple
 
-from bench.harness import ICVIT, ON_GPU, Contender, Result, peer_python, race, race_training, script, through_api
+from bench.harness import (
+    ICVIT,
+    ON_GPU,
+    REHEARSING,
+    Contender,
+    Result,
+    peer_python,
+    race,
+    race_training,
+    script,
+    through_api,
+)
 from bench.inputs import images_and_shards
 from icvit import config as configs
 from icvit.tasks.distillation_config import PretrainConfig
@@ -53,12 +64,14 @@ class Case(NamedTuple):
 # A GPU's runs are long enough that the batches which the peer's workers have made ahead count for little.
 LARGE = Case(8, 224, 96, 16, 256, 100, 20) if ON_GPU else Case(8, 224, 96, 16, 16, 7, 1)
 SMALL = Case(18, 32, 16, 8, 512, 100, 20) if ON_GPU else Case(18, 32, 16, 8, 64, 9, 1)
+if REHEARSING:
+    LARGE, SMALL = Case(2, 64, 32, 16, 2, 4, 1), Case(2, 32, 16, 8, 2, 4, 1)
 
 
 def end_to_end(folder, case, gpu_target):
     images, data = case.inputs(folder)
-    contenders = {f"lightly, {mode}": case.peer(images, folder, mode, "all") for mode in ("eager", "compiled")}
-    contenders["icvit pretrain"] = case.command(data, folder / "cli")
+    contenders = {"icvit pretrain": case.command(data, folder / "cli")}
+    contenders |= {f"lightly, {mode}": case.peer(images, folder, mode, "all") for mode in ("compiled", "eager")}
     if case is SMALL:  # a fourth large one would not fit in a laptop's memory
         words = through_api("pretrain", *case.settings(), data=data, out=str(folder / "api"))
         contenders["icvit.pretrain()"] = Contender(words, folder / "api" / "metrics.jsonl")
@@ -95,7 +108,7 @@ def restart(folder):
 
 BENCHMARKS = {
     "pretrain-224": lambda folder: end_to_end(
-        folder, LARGE, "2 times the peer and 2,000 images/s, data wait under 0.05; half its memory"
+        folder, LARGE, "2 times the peer and 2,500 images/s, data wait under 0.05; half its memory"
     ),
     "pretrain-32": lambda folder: end_to_end(folder, SMALL, "3 times the peer"),
     "pretrain-step": step_alone,
