@@ -13,8 +13,8 @@ from icvit.data.shards import Channel
 # the plane to the channel's root mean square, which takes out the lamp and the gain but keeps the contrast.
 Normalization = Literal["levels", "exposure", "dataset", "per-image"]
 
-WINDOWS = (1, 2, 4)  # a plane's mean is taken over these fractions of its sides: a crop has its object in the centre
-LEVELS = len(WINDOWS) + 1  # and its standard deviation
+LEVELS = 4  # of a plane: its mean, its centre's mean, their ratio, and its standard deviation
+CENTRE = 4  # the centre is this many times smaller a side: a crop has its object there, among neighbours
 LEAST_CONTRAST = 0.25  # of a scaled plane that is not flat
 HOT_ROWS = 4  # a value that so many rows reach, and one more in 32, is no hot pixel
 ROUNDING = 1e-5  # of a mean in float32; a smaller deviation is none
@@ -95,31 +95,33 @@ def _split_off_levels(planes: np.ndarray, channels: Sequence[Channel] | None) ->
     if missing is not None:
         planes[missing] = 0
     stds = np.sqrt(_squares(planes) / _counts(planes, missing))
-    windows = [np.s_[:, _centre(planes.shape[1], part), _centre(planes.shape[2], part)] for part in WINDOWS[1:]]
-    inner = [means + _means(planes[window], None if missing is None else missing[window]) for window in windows]
+    centre = np.s_[:, _centre(planes.shape[1]), _centre(planes.shape[2])]
+    central = means + _means(planes[centre], None if missing is None else missing[centre])
     # Half way, in logarithms, between the deviation and the root mean square: a smooth plane stays the smoother one.
     divisors = np.minimum(np.sqrt(stds * np.hypot(means, stds)), stds / LEAST_CONTRAST)
     flat = stds <= ROUNDING * abs(means) + np.finfo(np.float32).tiny
     divisors = np.where(flat, np.maximum(abs(means), 1), divisors)
     planes *= (1 / divisors).astype(np.float32)[:, None, None]
     usual = np.array([(c.mean, c.std, c.min) for c in channels]).T if channels else (means, stds, means - 3 * stds)
-    levels = _levels(np.column_stack([means, *inner]), stds, *usual)
+    levels = _levels(means, central, stds, *usual)
     if missing is not None:
         levels[missing.all(axis=(1, 2))] = 0
     return means, divisors, levels
 
 
-def _levels(means: np.ndarray, stds: np.ndarray, mean: np.ndarray, std: np.ndarray, least: np.ndarray) -> np.ndarray:
-    """The planes' `means` (C, windows) and `stds`, as logarithms of their ratio to the channels' `mean` and `std`.
+def _levels(
+    means: np.ndarray, central: np.ndarray, stds: np.ndarray, mean: np.ndarray, std: np.ndarray, least: np.ndarray
+) -> np.ndarray:
+    """(C, LEVELS): logarithms of the ratio of the planes' figures to their channels' `mean` and `std`.
 
     asinh is a logarithm that turns linear near 0, here below a hundredth of the channel's values or within the noise
     that takes them below 0. So it also holds for empty planes and signed values.
     """
     usual = np.clip(mean, -3 * std, 3 * std)  # the rest is an offset, such as a camera's, which would hide all ratios
     unit = np.maximum(np.hypot(usual, std) / 100, -least / 10)
-    unit = np.where(std > 0, unit, np.inf)[:, None]  # a constant channel has no scale
-    measured = np.column_stack([means - (mean - usual)[:, None], stds])
-    return np.arcsinh(measured / unit) - np.arcsinh(np.column_stack([*[usual] * len(WINDOWS), std]) / unit)
+    unit = np.where(std > 0, unit, np.inf)  # a constant channel has no scale
+    whole, centre = np.arcsinh((np.stack([means, central]) - (mean - usual)) / unit) - np.arcsinh(usual / unit)
+    return np.column_stack([whole, centre, centre - whole, np.arcsinh(stds / unit) - np.arcsinh(std / unit)])
 
 
 def _clip_hot_pixels(planes: np.ndarray) -> bool:
@@ -138,8 +140,8 @@ def _clip_hot_pixels(planes: np.ndarray) -> bool:
     return bool((rows > limits).any())
 
 
-def _centre(side: int, part: int) -> slice:
-    margin = (side - max(1, side // part)) // 2
+def _centre(side: int) -> slice:
+    margin = (side - max(1, side // CENTRE)) // 2
     return slice(margin, side - margin)
 
 

@@ -20,6 +20,7 @@ from icvit.evaluation.encoder import Encoder
 from icvit.files import cache_folder
 
 GRID_BLOCKS = 4  # DINOv2's probe reads the cls tokens of the last one or the last four blocks
+LEVEL_SPREAD = 2.0  # a plane has few levels, and with many channels a probe would rather overfit their tokens
 SPARE_BYTES = 2**30  # the cache never takes the last of a disk
 DECIDING_CODE = (
     "models/*.py",
@@ -48,21 +49,22 @@ class Features:
         self.blocks = max(asked.blocks, self.grid_blocks)
 
     def grid(self) -> list[FeatureConfig]:
-        """DINOv2's choices, narrowest first."""
+        """DINOv2's choices, and with levels. The last holds all others. The first wins a tie: a few validation rows
+        are no reason to give up the levels."""
         if self.encoder.description.finetuned:
             return [self.asked]
-        extras = [(False, False), (True, False), *([(True, True)] if self._has_levels(self.asked) else [])]
-        return [
-            replace(self.asked, blocks=blocks, mean_patch=patch, levels=levels)
-            for blocks in sorted({1, self.grid_blocks})
-            for patch, levels in extras
-        ]
+        depths, asked = sorted({1, self.grid_blocks}), self.asked
+        tokens = [replace(asked, blocks=n, mean_patch=patch, levels=False) for n in depths for patch in (False, True)]
+        if not self.has_levels(asked):
+            return tokens
+        *narrow, widest = (replace(asked, blocks=n, mean_patch=True, levels=True) for n in depths)
+        return [*narrow, *([] if asked.levels else tokens), widest]
 
     def parts(self, choice: FeatureConfig) -> list[int]:
         if self.encoder.description.finetuned:
             return [0]
         tokens = range(self.blocks - choice.blocks, self.blocks + choice.mean_patch)
-        return [*tokens, *([self.blocks + 1] if self._has_levels(choice) else [])]
+        return [*tokens, *([self.blocks + 1] if self.has_levels(choice) else [])]
 
     def columns(self, choice: FeatureConfig, whole: FeatureConfig, width: int) -> slice:
         """Where a choice of the grid lies among the `width` columns of the `whole`."""
@@ -70,8 +72,13 @@ class Features:
         start, per_part = outer.index(inner[0]), width // len(outer)
         return slice(start * per_part, (start + len(inner)) * per_part)
 
-    def _has_levels(self, choice: FeatureConfig) -> bool:
-        return self.encoder.appends_levels and choice.levels
+    def spreads(self, choice: FeatureConfig, width: int) -> Tensor:
+        """(width,): the standard deviation that a probe gives each column of a choice."""
+        parts = torch.tensor(self.parts(choice))
+        return torch.where(parts > self.blocks, LEVEL_SPREAD, 1.0).repeat_interleave(width // len(parts))
+
+    def has_levels(self, choice: FeatureConfig) -> bool:
+        return self.encoder.appends_levels and choice.levels is not False
 
     def joined(self, splits: Sequence[str], choice: FeatureConfig) -> Tensor:
         """(n, F): part after part, each with its channels side by side or averaged."""

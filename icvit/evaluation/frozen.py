@@ -10,6 +10,7 @@ from icvit.evaluation.config import EvalConfig, Split
 from icvit.evaluation.details import detailed_scores
 from icvit.evaluation.features import Features
 from icvit.evaluation.knn import knn_predict_each
+from icvit.evaluation.knn_levels import knn_columns
 from icvit.evaluation.linear import Probes
 from icvit.evaluation.metrics import score
 from icvit.evaluation.partitions import Partition, Problem, few_shot, pose
@@ -19,17 +20,22 @@ def knn(features: Features, split: Split, config: EvalConfig) -> dict[str, Any]:
     problem = pose(features.encoder.source, split, config, chooses=False)
     joined, ks = features.joined(problem.splits, config.features), sorted({config.knn.k, *config.knn.also})
 
+    used_levels = []
+
     def predict(partitions: Sequence[Partition]) -> dict[int, Tensor]:
         parts = []
         for train, scored, _ in partitions:
-            known = joined[train].to(features.encoder.device)
-            parts.append(knn_predict_each(known, problem.labels[train], joined[scored], ks, config.knn.temperature))
+            columns = knn_columns(features, joined, problem, train, config.knn)
+            used_levels.append(features.has_levels(config.features) and columns == slice(None))
+            known, queries = joined[train, columns].to(features.encoder.device), joined[scored, columns]
+            parts.append(knn_predict_each(known, problem.labels[train], queries, ks, config.knn.temperature))
         return dict(zip(ks, torch.cat(parts, dim=1), strict=True))
 
     by_k, truth = predict(problem.partitions), problem.labels[problem.scored]
     return (
         describe(problem, by_k[config.knn.k], config.seed)
         | {"k": config.knn.k, "by_k": [{"k": k, **score(predictions, truth)} for k, predictions in by_k.items()]}
+        | {"levels": used_levels.copy() if config.folds else used_levels[0]}
         | _few_shot(problem, lambda partitions: predict(partitions)[config.knn.k], config)
     )
 
@@ -39,7 +45,8 @@ def linear(features: Features, split: Split, config: EvalConfig) -> dict[str, An
     choices = features.grid() if config.linear.features == "grid" else [config.features]
     joined = features.joined(problem.splits, choices[-1])  # the widest holds the others
     columns = [features.columns(choice, choices[-1], joined.shape[1]) for choice in choices]
-    probes = Probes(joined, problem.labels, len(problem.classes), config.linear, config.seed, features.encoder.device)
+    device, spreads = features.encoder.device, features.spreads(choices[-1], joined.shape[1])
+    probes = Probes(joined, problem.labels, len(problem.classes), config.linear, config.seed, device, spreads)
 
     def predict(partitions: Sequence[Partition]) -> tuple[Tensor, list[dict[str, Any]]]:
         predictions, heads = zip(*(probes.predict(partition, columns) for partition in partitions), strict=True)

@@ -76,6 +76,8 @@ class Inference:
         features = asdict(self.config.features)
         if not self.appends_levels:
             del features["levels"]
+        elif features["levels"] is None:
+            features["levels"] = True
         return {"input": asdict(self.config.input) | {"fit": self.fit}, "features": features}
 
     def inputs(self, stacks: Sequence[Inputs]) -> Inputs:
@@ -92,7 +94,7 @@ class Inference:
             return {"features": pooled.feature[:, None], "logits": logits, **weights}
         choice = features or self.config.features
         found = self.model.features(self._in_slots(inputs.planes, make_up=True), choice.blocks, choice.mean_patch)
-        if self.appends_levels and choice.levels:
+        if self.appends_levels and choice.levels is not False:
             levels = self._in_slots(inputs.levels, make_up=False)
             levels = rearrange(levels, "b (g c) l -> b g (c l)", g=found.shape[1])
             found = torch.cat([found, level_features(levels, self.description.backbone.width)], dim=2)

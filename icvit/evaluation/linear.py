@@ -43,6 +43,7 @@ class Probes:
     config: LinearConfig
     seed: int
     device: torch.device
+    spreads: Tensor | float = 1.0  # (F,): what each column is standardised to; a wider one is penalised less
 
     def predict(self, partition: Partition, choices: Sequence[slice]) -> tuple[Tensor, Head]:
         """The predictions for the scored rows, by the head that does best on the validation rows."""
@@ -53,7 +54,7 @@ class Probes:
         return grid.predict(self.features, partition.scored)[best], head
 
     def choose(self, partition: Partition, choices: Sequence[slice], measure: str) -> tuple["Grid", int]:
-        """Trained heads, and the number of the best among them. A tie goes to fewer features and a lower rate."""
+        """Trained heads, and the number of the best among them. A tie goes to the earlier choice and lower rate."""
         train, truth = np.setdiff1d(partition.train, partition.validation), self.labels[partition.validation]
 
         def best_of(columns: Sequence[slice], rates: list[float]) -> tuple[tuple[float, float], Grid, int]:
@@ -86,7 +87,8 @@ class Probes:
         config = self.config
         steps = config.steps or int(np.clip(EPOCHS * len(rows) // config.batch_size, MIN_STEPS, MAX_STEPS))
         penalty = config.penalty / len(rows)
-        mean, std = (moment.to(self.device) for moment in _moments(self.features, rows))
+        mean, std = _moments(self.features, rows)
+        mean, std = mean.to(self.device), (std / self.spreads).to(self.device)
         grid = Grid(mean, std, choices, self.classes, config, multi_label=self.labels.ndim == 2)
         with progress("Training probes", steps) as advance:
             for step, batch in zip(range(steps), _batches(rows, config.batch_size, self.seed), strict=False):

@@ -11,7 +11,7 @@ from icvit.console import say
 from icvit.data.labels import class_numbers, classes_of, has_labels, train_and_validation
 from icvit.data.order import Stream, generator
 from icvit.errors import UserError, require
-from icvit.evaluation.config import KnnConfig
+from icvit.evaluation.config import FeatureConfig, KnnConfig
 from icvit.evaluation.encoder import Encoder
 from icvit.evaluation.knn import knn_predict
 from icvit.evaluation.metrics import score
@@ -61,8 +61,9 @@ class KnnMonitor:
 
 
 def _examples(encoder: Encoder, rows: pa.Table, classes: list[str]) -> tuple[Tensor, Tensor]:
-    """Features (n, F) and class numbers (n,)."""
-    name, features = encoder.source.name, encoder.run(rows)["features"].flatten(1)
+    """Features (n, F) and class numbers (n,). Levels are left out, as training does not change them."""
+    outputs = encoder.run(rows, forward=lambda inputs: encoder(inputs, FeatureConfig(levels=False)))
+    name, features = encoder.source.name, outputs["features"].flatten(1)
     require(features.isfinite().all(), f"The features of {name} are not all finite. Try precision=fp32.")
     return features, torch.from_numpy(class_numbers(rows, classes, name))
 

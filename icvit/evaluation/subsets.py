@@ -3,7 +3,7 @@
 import itertools
 import math
 import statistics
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -21,6 +21,7 @@ from icvit.evaluation.features import Features
 from icvit.evaluation.frozen import describe
 from icvit.evaluation.inference import Outputs
 from icvit.evaluation.knn import knn_predict
+from icvit.evaluation.knn_levels import knn_columns
 from icvit.evaluation.metrics import main_measure, score
 from icvit.evaluation.partitions import Problem, pose
 from icvit.evaluation.subset_passes import Subset, knn_on_subsets, logits_on_subsets
@@ -101,40 +102,32 @@ def _classify(encoder: Encoder, inputs: Inputs, chosen: Sequence[Subset]) -> Out
 def _frozen(features: Features, problem: Problem, chosen: Sequence[Subset], config: KnnConfig) -> Tensor:
     """k-NN predictions (subsets, scored rows, ...)."""
     encoder, labels = features.encoder, problem.labels
-    single_channel = encoder.description.backbone.in_channels == 1
-    if single_channel and features.asked.channels == "concat":
-        apart = _apart(features, problem.splits)
-        return torch.cat(
-            [
-                knn_on_subsets(apart[train].to(encoder.device), labels[train], apart[scored], chosen, config)
-                for train, scored, _ in problem.partitions
-            ],
-            dim=1,
-        )
-    return torch.stack(
-        [
-            torch.cat(
-                [
-                    knn_predict(joined[train], labels[train], joined[scored], config)
-                    for train, scored, _ in problem.partitions
-                ]
+    fused = encoder.description.backbone.in_channels > 1
+    apart = _apart(features, problem.splits)
+    parts = [
+        (train, scored, knn_columns(features, apart, problem, train, config)) for train, scored, _ in problem.partitions
+    ]
+    if not fused and features.asked.channels == "concat":
+        each = [
+            knn_on_subsets(
+                apart[train, :, kept].to(encoder.device), labels[train], apart[scored, :, kept], chosen, config
             )
-            for joined in _joined(features, problem.splits, chosen)
+            for train, scored, kept in parts
         ]
-    )
+        return torch.cat(each, dim=1)
+
+    def predict(subset: Subset) -> Tensor:
+        """From a mean over the channels or, with early fusion, a pass of its own."""
+        if fused:
+            joined = Features(encoder.narrowed(subset), None).joined(problem.splits, features.asked)
+        else:
+            joined = apart[:, subset].mean(dim=1)
+        return torch.cat([knn_predict(joined[a, kept], labels[a], joined[b, kept], config) for a, b, kept in parts])
+
+    return torch.stack([predict(subset) for subset in chosen])
 
 
 def _apart(features: Features, splits: Sequence[str]) -> Tensor:
     """(n, C, F)."""
     parts = features.parts(features.asked)
     return features.read(splits, lambda every: rearrange(every[:, parts], "n p c d -> n c (p d)"))
-
-
-def _joined(features: Features, splits: Sequence[str], chosen: Sequence[Subset]) -> Iterator[Tensor]:
-    """Each subset's features (n, F): a mean over channels or, with early fusion, a pass of its own."""
-    encoder = features.encoder
-    if encoder.description.backbone.in_channels == 1:
-        apart = _apart(features, splits)
-        yield from (apart[:, subset].mean(dim=1) for subset in chosen)
-    else:
-        yield from (Features(encoder.narrowed(subset), None).joined(splits, features.asked) for subset in chosen)

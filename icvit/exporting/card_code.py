@@ -1,6 +1,6 @@
 """The code in a model card: icvit's preprocessing and features, for people who have NumPy and not icvit."""
 
-from icvit.data.scaling import HOT_ROWS, LEAST_CONTRAST, ROUNDING, WINDOWS
+from icvit.data.scaling import CENTRE, HOT_ROWS, LEAST_CONTRAST, ROUNDING
 from icvit.models.levels import HIGHEST_FREQUENCY
 from icvit.weights.description import Description
 from icvit.weights.sidecar import SIDECAR
@@ -29,16 +29,14 @@ divisor = numpy.minimum(numpy.sqrt(spread * numpy.hypot(own, spread)), spread / 
 images = (pixels - own) / numpy.where(spread > {ROUNDING} * abs(own), divisor, numpy.inf)
 images = numpy.nan_to_num(images).astype(numpy.float32)
 
-# Its levels: the means of the plane and of its centre, and its deviation.
+# Its levels: the means of the plane and of its centre, their ratio, and its deviation.
 usual = numpy.clip(mean, -3 * std, 3 * std)
 unit = numpy.where(std > 0, numpy.maximum(numpy.hypot(usual, std) / 100, -least / 10), numpy.inf)
-levels = []
-for part in {WINDOWS}:
-    y, x = ((side - max(1, side // part)) // 2 for side in (height, width))
-    inside = numpy.nanmean(pixels[..., y : height - y, x : width - x], (2, 3), keepdims=True)
-    inside = numpy.where(numpy.isnan(inside), own, inside)
-    levels.append(numpy.arcsinh((inside - mean + usual) / unit) - numpy.arcsinh(usual / unit))
-levels.append(numpy.arcsinh(spread / unit) - numpy.arcsinh(std / unit))
+y, x = ((side - max(1, side // {CENTRE})) // 2 for side in (height, width))
+centre = numpy.nanmean(pixels[..., y : height - y, x : width - x], (2, 3), keepdims=True)
+centre = numpy.where(numpy.isnan(centre), own, centre)
+whole, centre = numpy.arcsinh((numpy.stack([own, centre]) - mean + usual) / unit) - numpy.arcsinh(usual / unit)
+levels = [whole, centre, centre - whole, numpy.arcsinh(spread / unit) - numpy.arcsinh(std / unit)]
 levels = numpy.nan_to_num(numpy.concatenate(levels, axis=2)[..., 0]).astype(numpy.float32)"""
 RESIZE = """\
 if (height, width) != ({size}, {size}):

@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-HIGHEST_FREQUENCY = 2.0  # in radians for a factor of e; planes about 4 times apart are as unlike as any
+HIGHEST_FREQUENCY = 1.5  # in radians for a factor of e; planes 8 times apart are as unlike as any
 
 
 def level_features(levels: Tensor, width: int) -> Tensor:

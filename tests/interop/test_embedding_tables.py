@@ -1,3 +1,6 @@
+import re
+from contextlib import nullcontext
+
 import numpy as np
 import pandas as pd
 import pyarrow.parquet as pq
@@ -7,6 +10,7 @@ import support
 from support import pack_arrays
 
 import icvit
+from icvit.errors import UserError
 from icvit.evaluation.encoder import Encoder
 
 
@@ -72,3 +76,56 @@ def test_two_processes_write_the_table_of_one(pretrained, data, tmp_path):
     support.icvit(*words, processes=2)
     one = icvit.embed("precision=fp32", weights=pretrained, data=data[0], out=tmp_path / "one.parquet")
     pd.testing.assert_frame_equal(pd.read_parquet(words[-1]), pd.read_parquet(one), atol=1e-5, rtol=0)
+
+
+def test_a_table_is_replaced_only_on_request_and_the_same_job_is_known_wherever_its_weights_lie(
+    pretrained, data, tmp_path
+):
+    out = icvit.embed(weights=pretrained, data=data[0], out=tmp_path / "e.parquet")
+    first = out.read_bytes()
+    for settings, other, cause in (([], data[1], "data: "), (["input.size=8"], data[0], "input.size: None -> 8")):
+        with pytest.raises(UserError, match=f"(?s)--overwrite.*{cause}"):
+            icvit.embed(*settings, weights=pretrained, data=other, out=out)
+    icvit.embed(weights=icvit.export(pretrained, out=tmp_path / "export"), data=data[0], out=out)
+    assert out.read_bytes() == first
+    assert len(pq.read_table(icvit.embed(weights=pretrained, data=data[1], out=out, overwrite=True))) == 20
+
+
+def test_the_parts_of_another_sets_job_are_kept(pretrained, data, embedded_rows, tmp_path):
+    with pytest.raises(KeyboardInterrupt):
+        icvit.embed(weights=pretrained, data=data[0], out=tmp_path / "e.parquet")
+    icvit.embed(weights=pretrained, data=data[1], out=tmp_path / "e.parquet")
+    icvit.embed(weights=pretrained, data=data[0], out=tmp_path / "e.parquet", overwrite=True)
+    assert embedded_rows[3:] == [12, 8, 12, 4]
+
+
+@pytest.mark.parametrize("size", [8, 16])
+@pytest.mark.parametrize("part", [2, 4])
+def test_of_two_jobs_at_once_the_first_to_finish_leaves_its_whole_table(
+    size, part, pretrained, data, tmp_path, monkeypatch
+):
+    arguments, run, calls = {"weights": pretrained, "data": data[0], "out": tmp_path / "e.parquet"}, Encoder.run, []
+
+    def overtaken(*given):
+        calls.append(None)
+        if len(calls) == part:
+            icvit.embed(f"input.size={size}", **arguments)
+        return run(*given)
+
+    expected = pq.read_table(icvit.embed(f"input.size={size}", **arguments | {"out": tmp_path / "alone.parquet"}))
+    monkeypatch.setattr("icvit.evaluation.encoder.MAX_ROWS", 12)
+    monkeypatch.setattr(Encoder, "run", overtaken)
+    with nullcontext() if size == 16 else pytest.raises(UserError, match="holds other features"):
+        icvit.embed("input.size=16", **arguments)
+    pd.testing.assert_frame_equal(pd.read_parquet(arguments["out"]), expected.to_pandas(), atol=0.05)
+    assert not list(tmp_path.glob(".*"))
+
+
+@pytest.mark.parametrize("names", [("plate", "well"), ("Metadata_Plate", "Metadata_Well"), ("Metadata_plate", "WELL")])
+def test_the_documented_recipe_runs_however_plate_and_well_are_spelled(names, pretrained, raw, tmp_path):
+    columns = dict(zip(names, (["p1"] * 3, ["A01", "A02", "A01"]), strict=True))
+    plate = pack_arrays(tmp_path / "plate", raw, ["dna", "actin", "er"], **columns)
+    recipe = re.findall(r"```python\n(.*?)```", (support.ROOT / "docs" / "api.md").read_text(), re.DOTALL)[-1]
+    variables = {"table": icvit.embed(weights=pretrained, data=plate.address, out=tmp_path / "e.parquet")}
+    exec(recipe, variables)
+    assert len(variables["wells"]) == 2
