@@ -29,7 +29,7 @@ def rate(folder: Path) -> Result:
     for channels in (3, 40):
         # Equally many bytes, or the smaller set would be read from the processor's cache.
         _, data = images_and_shards(folder / str(channels), 6000 // channels, (channels, 224, 224))
-        for scaling in ("exposure", "dataset", "per-image"):
+        for scaling in ("levels", "exposure", "dataset", "per-image"):
             request = rehearse("vit-s16", "batch_size=128", f"data.normalize={scaling}", data=data, out=folder / "run")
             job = Pretraining(request.config, request.sources, None, torch.device("cpu"))
             makers[f"{channels} channels, {scaling}"] = job.batches

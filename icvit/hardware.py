@@ -24,11 +24,17 @@ MAX_WORKERS = 16  # for one GPU
 
 
 def pick_device() -> torch.device:
+    """`find_device`, for a command or a training run, which may tune the whole process for it."""
+    if (device := find_device()).type == "cpu":
+        keep_freed_memory()
+    return device
+
+
+def find_device() -> torch.device:
     """This process's GPU, or the CPU where there is none. A GPU that torch cannot use is an error."""
     if problem := unusable_gpu():
         raise UserError(f"This job has a GPU, but {problem} To use the CPU, set CUDA_VISIBLE_DEVICES= (to nothing).")
     if not torch.cuda.is_available():
-        keep_freed_memory()
         return torch.device("cpu")
     device = _own_gpu()
     torch.cuda.set_device(device)

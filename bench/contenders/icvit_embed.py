@@ -4,11 +4,11 @@ import sys
 from pathlib import Path
 
 import numpy as np
-import torch
 
 import icvit
+from icvit import hardware
 
 if __name__ == "__main__":
     weights, images, out = sys.argv[1:]
-    model = icvit.load(weights).to("cuda" if torch.cuda.is_available() else "cpu")
+    model = icvit.load(weights).to(hardware.pick_device())  # with icvit's allocator settings, as its rival has
     np.save(out, model.embed([np.load(path) for path in sorted(Path(images).rglob("*.npy"))]))

@@ -5,10 +5,10 @@ from pathlib import Path
 from typing import Self
 
 import numpy as np
-import torch
 from sklearn.base import BaseEstimator, TransformerMixin
 from sklearn.utils.validation import check_is_fitted
 
+from icvit import hardware
 from icvit.api.arrays import Batch, as_images, measure
 from icvit.api.model import load
 
@@ -37,7 +37,7 @@ class Embedder(TransformerMixin, BaseEstimator):
             images = as_images(X, model.channels)
             names = model.channels or [f"c{number}" for number in range(len(images[0]))]
             model.inference.statistics = measure(images, names, model.inference.nodata)
-        self.model_ = model.to("cuda" if torch.cuda.is_available() else "cpu")
+        self.model_ = model.to(hardware.find_device())
         return self
 
     def transform(self, X: Batch) -> np.ndarray:

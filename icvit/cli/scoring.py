@@ -37,6 +37,9 @@ def evaluate(protocol: str, settings: tuple[str, ...], as_json: bool, **argument
       icvit eval chammi --weights runs/a --data data/chammi
     """
     chammi = {name: arguments.pop(name) for name in ("features", "classifier", "metric", "out")}
+    from icvit.hardware import pick_device
+
+    pick_device()
     if protocol == "chammi":
         results = _chammi(settings, **chammi, **arguments)
     else:

@@ -47,8 +47,10 @@ def embed(settings: tuple[str, ...], **arguments: Any) -> None:
     Example:
       icvit embed --weights runs/cells --data shards/cells --out cells.parquet
     """
+    from icvit.hardware import pick_device
     from icvit.jobs.embed import embed
 
+    pick_device()
     embed(*settings, **arguments)
 
 

@@ -114,7 +114,7 @@ def _sgd(tasks: Tasks, features: Tensor, config: EvalConfig) -> Classify:
 
 def _linear(tasks: Tasks, features: Tensor, config: EvalConfig) -> Classify:
     """Its rate is chosen once, on held-out Train rows."""
-    probes = Probes(features, tasks.labels, len(tasks.classes), config.linear, config.seed, hardware.pick_device())
+    probes = Probes(features, tasks.labels, len(tasks.classes), config.linear, config.seed, hardware.find_device())
     partition = with_validation(Partition(tasks.train, NO_ROWS), tasks.rows, config.seed, tasks.name)
     grid, best = probes.choose(partition, [slice(None)], "macro_f1")
     return lambda train, scored: probes.predict_with(grid.heads[best], train, scored)

@@ -47,7 +47,7 @@ def evaluate_chammi(
     require(weights or not channels, "--channels needs --weights: a feature file does not say which channels it has.")
     config = configs.load(EvalConfig, ["chammi", *settings])
     require(not (config.folds or config.group or config.fractions), "CHAMMI's tasks take no folds, group or fractions.")
-    folder, device = Path(out).expanduser() if out else None, hardware.pick_device()
+    folder, device = Path(out).expanduser() if out else None, hardware.find_device()
     with distributed.process_group(device):
         if features:
             return [_score_features(Path(features).expanduser(), data, config, folder)]

@@ -34,7 +34,7 @@ def embed(
 ) -> Path:
     """Write the features of every row of `data`, in the order of its listing. The same call again resumes."""
     config, out = configs.load(EmbedConfig, settings), Path(out).expanduser()
-    device = hardware.pick_device()
+    device = hardware.find_device()
     with distributed.process_group(device):
         table, encoder = prepare(config, device, weights, data, out, channels, overwrite)
         if table.is_whole():

@@ -46,7 +46,7 @@ def evaluate(
     config = configs.load(EvalConfig, settings)
     require(protocol in ("knn", "linear") or not config.fractions, "fractions only applies to knn and linear.")
     partial = config.partial if not channels and protocol != "subsets" else None
-    device, results = hardware.pick_device(), []
+    device, results = hardware.find_device(), []
     with distributed.process_group(device):
         sources = open_sources(data)
         for source in sources:

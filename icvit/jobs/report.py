@@ -106,6 +106,6 @@ def _own_sources(run: Run, notes: list[str]) -> list[Source]:
 
 def _portrait(weights: Weights, source: Source, size: int | None) -> Portrait:
     say(f"Looking at {source.name} with {weights.address}")
-    device, config = hardware.pick_device(), EmbedConfig(InputConfig(size), precision="fp32")
+    device, config = hardware.find_device(), EmbedConfig(InputConfig(size), precision="fp32")
     encoder, _ = open_encoder(weights, source, None, config, device, self_contained=True)
     return portray(Model(encoder), ShardDataset(source))

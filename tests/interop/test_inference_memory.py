@@ -38,11 +38,13 @@ def test_outputs_come_in_batches_and_keep_gradients_only_for_training(method, mc
     assert getattr(model.train(), method)(raw).requires_grad
 
 
-def test_the_api_leaves_the_allocator_alone(pretrained, raw, monkeypatch):
+def test_the_api_leaves_the_allocator_alone(pretrained, raw, data, tmp_path, monkeypatch):
     opened = ctypes.CDLL
     monkeypatch.setattr(ctypes, "CDLL", lambda name, *rest, **more: opened(name or pytest.fail("libc"), *rest, **more))
     icvit.load(pretrained, source="cells").embed(raw)
     icvit.Embedder(pretrained, source="cells").fit_transform(raw)
+    icvit.embed(weights=pretrained, data=data[0], out=tmp_path / "e.parquet")
+    icvit.evaluate("knn", weights=pretrained, data=data[0])
 
 
 def test_probes_in_parts_choose_and_predict_as_the_whole_grid_does(monkeypatch):
