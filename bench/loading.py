@@ -13,7 +13,7 @@ import numpy as np
 import psutil
 import torch
 
-from bench.harness import Result
+from bench.harness import DEVICE, REHEARSING, Result
 
 SHARD_SAMPLES, BATCH_SIZE, SIDE = 4096, 1024, 16
 SETTINGS = [f"batch_size={BATCH_SIZE}", "steps=1e7"]
@@ -43,6 +43,30 @@ def rate(folder: Path) -> Result:
     return Result(
         "The loader on one core: a 224 x 224 uint16 channel an image", rows, "3,000 images/s, for any channels"
     )
+
+
+def large_planes(folder: Path) -> Result:
+    """One worker's whole job, with its copy to shared memory; and as many workers as training has, up to the device."""
+    from bench.inputs import images_and_shards
+    from icvit import hardware
+    from icvit.data.loader import stream
+    from icvit.jobs.pretrain import pretraining_batches, rehearse
+
+    batch_size = 4 if REHEARSING else 256
+    _, data = images_and_shards(folder, 2 * batch_size, (1, 1080, 1080))
+    request = rehearse("vit-s16", f"batch_size={batch_size}", data=data, out=folder / "run")
+    make, seconds = pretraining_batches(request.config, request.sources, np.ones(1)), []
+    for step in range(5):
+        started = time.process_time()
+        make(step)[0].planes.share_memory_()
+        seconds.append(time.process_time() - started)
+    workers = max(1, hardware.pick_workers(None, torch.device("cuda")))
+    arrivals = [time.perf_counter() for _ in stream(make, range(6 * workers), workers, DEVICE)][2 * workers - 1 :]
+    rows = {
+        "one core": {"images_per_s": batch_size / np.median(seconds)},
+        f"{workers} workers, to the device": {"images_per_s": batch_size / np.diff(arrivals).mean()},
+    }
+    return Result("The loader on 1080 x 1080 uint16 planes", rows, "2,500 images/s on 16 cores")
 
 
 def build(folder: Path, samples: int, sources: int, channels: int) -> None:
@@ -109,7 +133,7 @@ def start(folder: Path) -> Result:
     return Result(f"{SOURCES} sources of {CHANNELS} channels, batches of {BATCH_SIZE}; MB above `import torch`", rows)
 
 
-BENCHMARKS = {"loader": rate, "loader-start": start}
+BENCHMARKS = {"loader": rate, "loader-1080": large_planes, "loader-start": start}
 
 if __name__ == "__main__":
     print(json.dumps(measure(sys.argv[1], int(sys.argv[2]), SECONDS)))
