@@ -96,6 +96,7 @@ def compilable(**varying: tuple[int, ...]) -> Callable[[Callable[Arguments, Resu
     """Marks a hot function. Compiling a block once, for all depths, takes far less time than a whole model.
 
     `varying` gives, by argument, the axes of its tensors whose sizes change. One compilation then serves all sizes.
+    Keep einops out of such a function: its own state changes, and the function would be compiled again.
     """
 
     def decorate(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:

@@ -60,17 +60,18 @@ def lightly(steps, _, mode):
 
 
 def count(steps, command, *arguments):
-    """Of the last step; `graphs` are those compiled in all steps."""
+    """Of the last step; `graphs` are how many have been compiled by the end of each step."""
     model, batches, make_step = (lightly if command == "lightly" else icvit)(int(steps), command, *arguments)
     with compiling_for_h100() as (census, without_data), without_data:
         model._apply(on_gpu)
-        step = make_step(census)
+        step, graphs = make_step(census), []
         for batch in tree_map_only(torch.Tensor, on_gpu, batches):
             census.counts.clear()
             census.bytes_by_kernel.clear()
             with census:
                 step(batch)
-    return {"graphs": census.graphs, **census.counts, "bytes_by_kernel": dict(census.bytes_by_kernel.most_common())}
+            graphs.append(census.graphs)
+    return {"graphs": graphs, **census.counts, "bytes_by_kernel": dict(census.bytes_by_kernel.most_common())}
 
 
 if __name__ == "__main__":

@@ -10,7 +10,6 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-from einops import rearrange
 from torch import Tensor
 
 from icvit.compiler import compilable
@@ -102,9 +101,9 @@ def render(planes: Tensor, views: Views, size: int) -> Tensor:
         blur = _blur_matrix(sigma, size)
         rows = blur @ _resize_matrix(boxes[..., 0], boxes[..., 2], views.flips[..., 0], planes.shape[-2], size)
         columns = blur @ _resize_matrix(boxes[..., 1], boxes[..., 3], views.flips[..., 1], planes.shape[-1], size)
-        strips = rearrange(rows, "b v y h -> b (v y) h") @ rearrange(planes, "b c h w -> b h (c w)")
-        strips = rearrange(strips, "b (v y) (c w) -> b v (c y) w", y=size, c=planes.shape[1])
-        images = rearrange(strips @ columns.mT, "b v (c y) x -> b v c y x", y=size)
+        strips = rows.flatten(1, 2) @ planes.transpose(1, 2).flatten(2)  # (B, V size, C W)
+        strips = strips.unflatten(1, (-1, size)).unflatten(3, (planes.shape[1], -1)).transpose(2, 3)
+        images = (strips.flatten(2, 3) @ columns.mT).unflatten(2, (-1, size))
         images = torch.where(views.flips[..., 2, None, None, None], images.mT, images)
         contrast, gain, offset = views.intensity.to(planes.dtype)[..., None, None].unbind(dim=3)
         mean = images.mean(dim=(-2, -1), keepdim=True)

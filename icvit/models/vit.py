@@ -31,7 +31,8 @@ def learned_tokens(*shape: int) -> nn.Parameter:
 
 def patchify(images: Tensor, patch_size: int) -> Tensor:
     """(B, C, H, W) -> (B, C, N, P * P)."""
-    return rearrange(images, "b c (h p) (w q) -> b c (h w) (p q)", p=patch_size, q=patch_size)
+    squares = images.unflatten(3, (-1, patch_size)).unflatten(2, (-1, patch_size)).transpose(3, 4)  # (B, C, h, w, P, P)
+    return squares.flatten(4).flatten(2, 3)
 
 
 class PatchEmbed(nn.Module):
@@ -43,7 +44,7 @@ class PatchEmbed(nn.Module):
     def forward(self, images: Tensor) -> Tensor:
         """(B, C, H, W) -> (B, C, N, D), each channel on its own; with early fusion, (B, 1, N, D)."""
         patches = patchify(images, self.config.patch_size)
-        patches = rearrange(patches, "b (g c) n pixels -> b g n (c pixels)", c=self.config.in_channels)
+        patches = patches.unflatten(1, (-1, self.config.in_channels)).transpose(2, 3).flatten(3)
         return F.linear(patches, self.proj.weight.flatten(1), self.proj.bias)  # the convolution, as one product
 
 

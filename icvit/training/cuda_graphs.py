@@ -23,14 +23,13 @@ class CaptureError(Exception):
 
 
 class CapturedStep:
-    """The kernels of `step` on the tensors of `inputs`. Capturing runs none of them.
+    """The kernels of `step` on the memory of `batch`. Capturing runs none of them.
 
     The graph is cut at each all-reduce, which stays outside it. NCCL needs all processes to capture a collective or
     none, and they meet their batches' shapes at different steps.
     """
 
-    def __init__(self, step: Step, inputs: Packed, pool: Any) -> None:
-        self.inputs = inputs
+    def __init__(self, step: Step, batch: Any, device: torch.device, pool: Any) -> None:
         self.graphs: list[torch.cuda.CUDAGraph] = []
         self.collectives: list[Callable[[], Any]] = []  # one after each graph but the last
 
@@ -46,16 +45,15 @@ class CapturedStep:
 
         try:
             begin()
-            with distributed.intercepted(cut):
-                self.outputs = pack(step(inputs.unpack()), inputs.buffer.device)
+            with distributed.intercepted(cut), torch.compiler.set_stance("eager_on_recompile"):  # compiling would wait
+                self.outputs = pack(step(batch), device)
             self.graphs[-1].capture_end()
         except Exception as error:
             with suppress(Exception):  # a spoiled capture raises as it ends
                 self.graphs[-1].capture_end()
             raise CaptureError(error) from error
 
-    def __call__(self, batch: Any) -> Scalars:
-        self.inputs.fill(batch)
+    def __call__(self) -> Scalars:
         self.graphs[0].replay()
         for collective, graph in zip(self.collectives, self.graphs[1:], strict=True):
             distributed.run_collective(collective)
@@ -77,30 +75,37 @@ class CudaGraphs:
         self.buffer = torch.empty(0, dtype=torch.uint8, device=device)
         self.previous_end = torch.cuda.Event()
 
-    def find(self, batch: Any) -> CapturedStep | None:
-        return self.captured.get(_shape(batch))
+    def stage(self, batch: Any) -> Any:
+        """A copy of the batch in the memory that the graphs read. The methods below are about this batch."""
+        layout, size = lay_out(batch)
+        if size > len(self.buffer):  # a larger step could not use the smaller graphs' blocks of memory either
+            self.release()
+            self.buffer = torch.empty(size, dtype=torch.uint8, device=self.device)
+        staged = Packed(layout, self.buffer)
+        staged.fill(batch)
+        self.shape, self.batch = tuple(tree_leaves(layout)), staged.unpack()  # the tensors' sizes, and other values
+        return self.batch
 
-    def is_due(self, batch: Any) -> bool:
-        """Whether to capture this batch's step. Not the first time: compiling and libraries' set-up come before."""
-        shape, size = _shape(batch), lay_out(batch)[1]
-        seen_before = shape in self.seen
-        self.seen.add(shape)
+    def find(self) -> CapturedStep | None:
+        return self.captured.get(self.shape)
+
+    def is_due(self) -> bool:
+        """Whether to capture its step. Not the first time: compiling and the libraries' set-up must come before."""
+        seen_before = self.shape in self.seen
+        self.seen.add(self.shape)
         # A step that is not captured cannot use the graphs' memory. One that fills the GPU gains little from a graph.
         total = torch.cuda.get_device_properties(self.device).total_memory
-        crowded = len(self.seen) > 1 and torch.cuda.max_memory_allocated(self.device) > CROWDED_SHARE * total
-        if crowded or size > len(self.buffer):  # nor can a larger graph use the smaller ones' blocks
+        if len(self.seen) > 1 and torch.cuda.max_memory_allocated(self.device) > CROWDED_SHARE * total:
             self.release()
-            self.buffer = torch.empty(max(size, len(self.buffer)), dtype=torch.uint8, device=self.device)
-        return seen_before and not crowded and len(self.captured) < MAX_GRAPHS
+            return False
+        return seen_before and len(self.captured) < MAX_GRAPHS
 
-    def capture(self, step: Step, batch: Any) -> CapturedStep:
+    def capture(self, step: Step) -> CapturedStep:
         if not self.captured:
             torch.cuda.empty_cache()  # a graph cannot use the blocks that earlier steps have freed
             self.pool = torch.cuda.graph_pool_handle()
-        inputs = Packed(lay_out(batch)[0], self.buffer)
-        inputs.fill(batch)
-        captured = self.captured[_shape(batch)] = CapturedStep(step, inputs, self.pool)
-        return captured
+        self.captured[self.shape] = CapturedStep(step, self.batch, self.device, self.pool)
+        return self.captured[self.shape]
 
     def release(self) -> None:
         if self.captured:
@@ -120,8 +125,3 @@ class CudaGraphs:
         # One queued step keeps the GPU busy. More would hold their batches, and show as time spent waiting for data.
         self.previous_end.synchronize()
         self.previous_end.record()
-
-
-def _shape(batch: Any) -> tuple[Any, ...]:
-    """The sizes of its tensors, and its other values."""
-    return tuple(tree_leaves(lay_out(batch)[0]))

@@ -13,7 +13,7 @@ from icvit import compiler, distributed, hardware, tensorfile
 from icvit.console import say
 from icvit.training import agreement, parallel
 from icvit.training.config import TrainingConfig
-from icvit.training.cuda_graphs import CaptureError, CudaGraphs, Scalars, Step
+from icvit.training.cuda_graphs import CapturedStep, CaptureError, CudaGraphs, Scalars, Step
 from icvit.training.optimizer import Optimizer
 from icvit.training.task import Task
 
@@ -50,10 +50,11 @@ class Stepper:
         self.optimizer.schedule(step)
         self.task.schedule(step)
         with hardware.tf32(self.device), self.graphs.on_own_stream() if self.graphs else nullcontext():
+            batch = self.graphs.stage(micro_batches) if self.graphs else micro_batches
             if self.compiled_unchecked:
-                self._check_compiled(micro_batches)
-            captured = self.graphs and (self.graphs.find(micro_batches) or self._capture(self.graphs, micro_batches))
-            return (captured or self._step)(micro_batches)
+                self._check_compiled(batch)
+            captured = self.graphs and (self.graphs.find() or self._capture(self.graphs))
+            return captured() if captured else self._step(batch)
 
     def _step(self, micro_batches: Sequence[Any]) -> Scalars:
         scalars = self._backward_or_fall_back(micro_batches)
@@ -116,13 +117,13 @@ class Stepper:
         self.compiled = False
         compiler.warn_of_fallback("compiled step", cause, "compile=false")
 
-    def _capture(self, graphs: CudaGraphs, micro_batches: Sequence[Any]) -> Step | None:
-        if not graphs.is_due(micro_batches):
+    def _capture(self, graphs: CudaGraphs) -> CapturedStep | None:
+        if not graphs.is_due():
             return None
         try:
-            plain = self._try(self._step, micro_batches) if self.graph_unchecked else None
-            captured, self.graph_unchecked = graphs.capture(self._step, micro_batches), False
-            if not (cause := plain and agreement.difference(self._try(captured, micro_batches), plain)):
+            plain = self._try(partial(self._step, graphs.batch)) if self.graph_unchecked else None
+            captured, self.graph_unchecked = graphs.capture(self._step), False
+            if not (cause := plain and agreement.difference(self._try(captured), plain)):
                 return captured
         except (CaptureError, torch.OutOfMemoryError) as error:
             cause = str(error)
@@ -131,12 +132,12 @@ class Stepper:
         compiler.warn_of_fallback("CUDA graph", cause, "cuda_graph=false")
         return None
 
-    def _try(self, step: Step, micro_batches: Sequence[Any]) -> agreement.Outcome:
+    def _try(self, step: Callable[[], Scalars]) -> agreement.Outcome:
         """Take a step and undo it."""
         weights = [weight.detach() for weight in self.task.parameters()]
         before = [weight.clone() for weight in weights]
         with distributed.alone(), agreement.restoring([*self.state().values(), self.failures]):
-            return step(micro_batches)["loss"], list(torch._foreach_sub(weights, before))
+            return step()["loss"], list(torch._foreach_sub(weights, before))
 
     def with_whole_weights(self, work: Callable[[], dict[str, float]]) -> dict[str, float]:
         """For validation, which calls the task's models directly."""

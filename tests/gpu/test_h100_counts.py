@@ -34,7 +34,7 @@ def test_compiled_attention_over_a_long_sequence_is_fused():
 def test_the_default_pretraining_step_keeps_its_counts(shards):
     counts = count(2, "pretrain", shards[0], *DEFAULTS)
     assert counts["fused_attention"] == 12 * 5  # the teacher's pass, and the student's two at each size of crop
-    assert counts["graphs"] <= 17 and counts["kernels"] <= 2750
+    assert counts["graphs"][0] == counts["graphs"][1] <= 16 and counts["kernels"] <= 2750
     assert counts["other_bytes"] <= 128e9 and counts["product_bytes"] <= 126e9
     assert counts["flop"] == pytest.approx(30e12, rel=0.02)
 
@@ -49,4 +49,4 @@ def test_inductors_block_for_older_gpus_has_fused_attention(shards):
 def test_new_shapes_of_finetuning_batches_compile_nothing_new(shards):
     """The graphs differ in whether there is one channel, a mask, or a last block."""
     settings = ["chamaevit", "dcvit", "model.depth=3", "steps=1000", "keep=last", "eval_every=0"]
-    assert count(24, "finetune", ",".join(shards), *settings)["graphs"] <= 8
+    assert count(24, "finetune", ",".join(shards), *settings)["graphs"][-1] <= 8
