@@ -20,6 +20,7 @@ GPU_ENCODERS = {"ViT-S, 10,000 steps": (None, ["steps=10000"])}
 
 # Changes to BASELINE. These decide the defaults, so they never meet a test row.
 TRIALS = [
+    "data.normalize=exposure",
     "data.normalize=dataset",
     "data.normalize=per-image",
     "augment.jitter=0",
