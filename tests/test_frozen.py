@@ -76,7 +76,7 @@ def test_the_test_split_plays_no_part_in_choosing_the_probe(pretrained, tmp_path
         )
         results += evaluate("linear", weights=[pretrained], data=[source.address])
     assert results[0]["probe"] == results[1]["probe"]
-    assert results[0]["accuracy"] == pytest.approx(1 - results[1]["accuracy"]) and results[0]["accuracy"] > 0.8
+    assert results[0]["accuracy"] == pytest.approx(1 - results[1]["accuracy"]) and results[0]["accuracy"] > 0.9
 
 
 @pytest.mark.parametrize(
