@@ -163,7 +163,9 @@ def test_two_spellings_of_a_label_are_refused_by_name(first, second, table, save
         assert f"'{first}'" in str(error.value) and f"'{second}'" in str(error.value)
 
 
-@pytest.mark.parametrize("labels", [("CD4+", "CD4-", "CD4"), ("1", "-1", "10"), ("1-11", "11-1", "1.11")])
+@pytest.mark.parametrize(
+    "labels", [("CD4+", "CD4-", "CD4"), ("a_1_10", "a_11_0", "a_110"), ("1", "-1", "10"), ("1-11", "11-1", "1.11")]
+)
 def test_labels_that_only_look_alike_are_classes(labels, table, pack):
     assert column(pack(table("path,label\nim/é.tif,{}\nim/b.tif,{}\nim/c.tif,{}".format(*labels))), "label") == [
         *labels
@@ -233,6 +235,8 @@ def test_a_folder_per_channel_is_refused_with_the_pattern_that_joins_it(layout, 
     [
         ("{label}/{number}.tif", (3, 6, 7), (4, 4)),
         ("{label}/{number}.tif", (6, 7), (4, 6)),
+        ("{label}/{number}.tif", (6, 7), (8, 8)),
+        ("{split}/{label}/img_{number:03d}.tif", (6, 7), (8, 8)),
         ("{label}/{label}_{number}.tif", (6, 7), (4, 4)),
         ("{split}/{label}/{label}{number}.tif", (6, 7), (4, 4)),
     ],
@@ -243,6 +247,27 @@ def test_classes_and_splits_that_number_their_files_are_not_channels(layout, sha
             for split in ("train", "test"):
                 save("set/" + layout.format(label=label, number=number, split=split), noise(*shape))
     assert set(column(pack("set"), "label")) == {"cat", "dog"}
+
+
+def test_classes_may_be_named_after_one_stain(save, noise, pack):
+    for label in ("gfp_negative", "gfp_positive"):
+        for number in range(4):
+            save(f"set/{label}/{number}.tif", noise(6, 7))
+    assert set(column(pack("set"), "label")) == {"gfp_negative", "gfp_positive"}
+
+
+@pytest.mark.parametrize("layout", ["{0}/{1}.tif", "{0}/{0}_{1}.tif"])
+@pytest.mark.parametrize("shared", ["objects", "sizes"])
+def test_channel_folders_with_any_names_are_known_by_their_pixels(layout, shared, save, noise, pack):
+    for number in range(8):
+        objects = noise(16, 16)
+        for name in ("one", "two"):
+            save(
+                "set/" + layout.format(name, number),
+                noise(9 + number, 9) if shared == "sizes" else objects + noise(16, 16),
+            )
+    with pytest.raises(UserError, match="one file per channel"):
+        pack("set")
 
 
 def test_sentinel_bands_are_brought_to_the_finest_grid(noise, pack, images):

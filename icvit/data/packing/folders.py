@@ -13,10 +13,9 @@ from pathlib import Path
 from icvit.console import say
 from icvit.data.packing import ome_zarr
 from icvit.data.packing.entries import Entry
-from icvit.data.packing.options import Options
+from icvit.data.packing.likeness import seem_channels
 from icvit.data.packing.origins import IMAGE_SUFFIXES, File, blaming
 from icvit.data.packing.patterns import captured_columns, compile_pattern, group_files, likely_readings
-from icvit.data.packing.reader import open_images
 from icvit.data.packing.splits import split_named
 from icvit.errors import UserError, require
 
@@ -91,26 +90,14 @@ def _entries_of(folder: Path, path: str) -> Iterator[Entry]:
 
 
 def _check_not_one_file_per_channel(folder: Path, paths: list[str]) -> None:
-    for pattern, files, stated in likely_readings(paths):
+    for reading in likely_readings(paths):
+        files = reading.images[0]
         across_splits = len({_place(file.rpartition("/")[0])[0] for file in files}) > 1
-        if not across_splits and (stated or _could_be_channels(folder, files[:3], pattern)):
+        if not across_splits and seem_channels(folder, reading):
             raise UserError(
                 f"{folder} looks like one file per channel ({', '.join(files[:3])}). Pass `icvit shards` --pattern "
-                f"{shlex.quote(pattern)} to join such files, or --pattern none if each is an image."
+                f"{shlex.quote(reading.pattern)} to join such files, or --pattern none if each is an image."
             )
-
-
-def _could_be_channels(folder: Path, files: list[str], pattern: str) -> bool:
-    """Colour files seldom are, and nor are files of different sizes in different folders."""
-    headers = []
-    try:
-        for file in files:
-            with open_images([File(f"{folder}/{file}")], Options(reduce={"Z": "max", "T": "max"})) as images:
-                headers += [image.header for image in images]
-    except UserError:  # it is reported later, with the other unreadable files
-        return pattern in ("suffix", "stain")
-    grey = len(headers) == len(files) and all(len(header.channels) == 1 for header in headers)
-    return grey and (pattern == "suffix" or len({(header.height, header.width) for header in headers}) == 1)
 
 
 def _grouped(folder: Path, paths: list[str], pattern: str) -> list[tuple[str, Entry]]:

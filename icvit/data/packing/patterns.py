@@ -3,14 +3,21 @@
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
+from icvit.data.packing.splits import split_named
 from icvit.errors import UserError, require
 
 # Names that say what a channel shows, as hardly any class does.
 STAIN = r"dapi|hoechst\d*|e?[gycrb]fp|mcherry|fitc|tritc|cy[2357]|(?:alexa|af)\d{3}|phalloidin|brightfield|darkfield"
 CHANNEL_FOLDER = re.compile(
     rf"(?<![a-z])({STAIN})(?![a-z])|^(dna|rna|bf|dic|phase|nir|v[vh]|masks?|\d{{3}}nm|(ch|channel|band)[ _-]?\d+)$",
+    re.IGNORECASE,
+)
+# Names that a channel or a class may have.
+MARKER_FOLDER = re.compile(
+    r"(?<![a-z])(nuc|cyto|mito|membrane|golgi|protein|marker|stain|actin|tubulin|ki-?67|cd\d|seg|label)"
+    r"|^(er|agp|red|green|blue|yellow|ir|depth|thermal|gt|[bcdw]\d\d?a?|[3-7]\d\d)$",
     re.IGNORECASE,
 )
 # Files belong together when their paths are equal but for the groups `channel` and `ignore*`.
@@ -74,40 +81,62 @@ class Reading(NamedTuple):
     """A way to take many of a folder's files for channels."""
 
     pattern: str
-    files: list[str]  # of one image
-    stated: bool  # the names say so, and do not only allow it
+    images: list[list[str]]  # the files of each
+    names: Literal["state", "suggest", "allow"]  # how strongly the names speak for it
 
 
 def likely_readings(paths: list[str]) -> Iterator[Reading]:
     """By the files' names, then by each level of folders."""
     for name in READY:
-        if name != "folder" and (found := _usual_image(paths, name, 1 / 3)):
-            numbered = name == "suffix" and all(re.search(r"\d\d$", channel) for channel in found)  # wells, fields
+        if name != "folder" and (images := _usual_images(paths, name)):
+            numbered = name == "suffix" and all(re.search(r"\d\d$", channel) for channel in images[0])  # wells, fields
             if not numbered:
-                yield Reading(name, list(found.values()), name not in ("suffix", "stain"))
-    parents, by_folders = {tuple(path.split("/")[:-1]) for path in paths}, []
-    depth = max(map(len, parents))
-    for level in reversed(range(depth)):
-        names = {parent[level] for parent in parents if level < len(parent)}
-        plain = "^" + "[^/]+/" * level + "(?P<channel>[^/]+)/"
-        patterns = ["folder" if level == depth - 1 else plain]
-        if any(map(CHANNEL_FOLDER.search, names)):
-            patterns.append(plain + "(?:.*(?P<ignore>(?i:(?P=channel))))?")  # as in dapi/cell7_dapi.tif
-        stated = len(patterns) > 1
-        for pattern in patterns if len(names) > 1 else ():
-            # Classes may number their files alike, but then seldom have just as many.
-            if found := _usual_image(paths, pattern, 1 / 3 if stated else 0.9):
-                by_folders.append(Reading(pattern, list(found.values()), stated))
-    yield from sorted(by_folders, key=lambda reading: not reading.stated)
+                yield Reading(name, _files(images), "suggest" if name in ("suffix", "stain") else "state")
+    yield from sorted(_readings_by_folder(paths), key=lambda reading: reading.names != "state")
 
 
-def _usual_image(paths: list[str], pattern: str, share: float) -> dict[str, str]:
-    """One image's file for each channel, if over this share of the files form images with those channels."""
+def _readings_by_folder(paths: list[str]) -> Iterator[Reading]:
+    parents = {tuple(path.split("/")[:-1]) for path in paths}
+    levels = [{parent[level] for parent in parents if level < len(parent)} for level in range(max(map(len, parents)))]
+    varying = [level for level, names in enumerate(levels) if len(names) > 1 and not all(map(split_named, names))]
+    for level in reversed(varying):
+        names, plain = levels[level], "^" + "[^/]+/" * level + "(?P<channel>[^/]+)/"
+        pattern = "folder" if level == len(levels) - 1 else plain
+        if images := _usual_images(paths, pattern):
+            whole = len(images) * len(images[0]) > 0.9 * len(paths)  # classes seldom have just as many files
+            like_classes = len(varying) == 1 and _counted(paths) and not any(map(MARKER_FOLDER.search, names))
+            strong = whole and not like_classes
+        else:
+            pattern = plain + "(?:.*(?P<ignore>(?i:(?P=channel))))?"  # as in dapi/cell7_dapi.tif
+            images, strong = _usual_images(paths, pattern), False
+        if images:
+            yield Reading(pattern, _files(images), "state" if _are_stains(names) else "suggest" if strong else "allow")
+
+
+def _are_stains(names: set[str]) -> bool:
+    """But gfp_positive and gfp_negative are classes."""
+    stains = {found[0].lower() for found in map(CHANNEL_FOLDER.search, names) if found}
+    return any(not all(stain in name.lower() for name in names) for stain in stains)
+
+
+def _counted(paths: list[str]) -> bool:
+    """Whether the files' names only count them, as img0 to img99 do, and so say nothing of where each was taken."""
+    names = [re.fullmatch(r"(.*?)(\d+)(\D*)", name) for name in {path.rpartition("/")[2] for path in paths}]
+    numbers = {int(name[2]) for name in names if name}
+    return len({name and (name[1], name[3]) for name in names}) == 1 and max(numbers, default=2) <= len(numbers)
+
+
+def _usual_images(paths: list[str], pattern: str) -> list[dict[str, re.Match[str]]]:
+    """Those with the commonest set of channels, if they hold over a third of the files."""
     try:
         images = list(group_files(paths, compile_pattern(pattern)).values())
     except UserError:
-        return {}
+        return []
     for channels, count in Counter(frozenset(image) for image in images if len(image) > 1).most_common(1):
-        if count * len(channels) > share * len(paths):
-            return {channel: match.string for channel, match in next(i for i in images if i.keys() == channels).items()}
-    return {}
+        if 3 * count * len(channels) > len(paths):
+            return [image for image in images if image.keys() == channels]
+    return []
+
+
+def _files(images: list[dict[str, re.Match[str]]]) -> list[list[str]]:
+    return [[image[channel].string for channel in images[0]] for image in images]

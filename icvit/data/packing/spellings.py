@@ -33,5 +33,6 @@ def _meaning(label: str) -> Decimal | str:
     label = unicodedata.normalize("NFKC", label).removesuffix(".")
     if NUMBER.fullmatch(label):
         return Decimal(label.replace(",", "."))
-    # A hyphen within a name is spacing, but CD4- is not CD4.
-    return re.sub(r"[\s_]+|(?<=[^\W_])-(?=[^\W\d_])", "", label.casefold())
+    # A hyphen within a name is spacing, but CD4- is not CD4, and nor is 1_10 the same as 11_0.
+    spaced = re.sub(r"[\s_]+|(?<=[^\W_])-(?=[^\W\d_])", " ", label.casefold())
+    return re.sub(r"(?<!\d) | (?!\d)", "", spaced)
