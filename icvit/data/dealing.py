@@ -33,10 +33,10 @@ def deal(
     group_of, names = numbered(groups)
     rows, row_labels = each_label(labels)
     class_of, classes = numbered(row_labels)
-    pairs = np.unique(group_of[rows] * max(len(classes), 1) + class_of)
+    pairs, sizes = np.unique(group_of[rows] * max(len(classes), 1) + class_of, return_counts=True)
     members, held = np.divmod(pairs, max(len(classes), 1))  # each group with each class that it holds
     ranks = _hashes(names.to_pylist(), seed)
-    lines = _lines(members, held, len(names))
+    lines = _lines(members, held, sizes, len(names))
     parts = _cut(lines, ranks, shares, _hashes(["", *classes.to_pylist()], seed) / 2.0**64)
     free = np.ones(len(names), bool)
     if fixed is not None:
@@ -52,12 +52,12 @@ def _hashes(names: Iterable[str], seed: int) -> np.ndarray:
     return np.frombuffer(b"".join(digests), "<u8")
 
 
-def _lines(members: np.ndarray, held: np.ndarray, groups: int) -> np.ndarray:
-    """(groups,): 1 + a group's first class, or 0 for the line of those without one."""
-    lines = np.zeros(groups, np.int64)
-    labelled, first, counts = np.unique(members, return_index=True, return_counts=True)
+def _lines(members: np.ndarray, held: np.ndarray, sizes: np.ndarray, groups: int) -> np.ndarray:
+    """(groups,): 1 + a group's commonest class, or 0 for the line of those without one."""
+    lines, order = np.zeros(groups, np.int64), np.lexsort((-sizes, members))
+    labelled, first, counts = np.unique(members[order], return_index=True, return_counts=True)
     if (counts > 1).sum() <= MIXED_SHARE * groups:
-        lines[labelled] = 1 + held[first]
+        lines[labelled] = 1 + held[order[first]]
     return lines
 
 
