@@ -152,6 +152,24 @@ def test_every_protocol_keeps_the_same_rule(protocol, model):
         score(protocol, model, packed("one", IMAGES + 1, label=LABELS[:40] + ["a"] * 20))
 
 
+@pytest.mark.parametrize("protocol", PROTOCOLS)
+def test_stated_splits_that_cut_wells_of_one_class_are_scored_only_when_asked(protocol, model):
+    source = packed("cut", IMAGES + 1, plate=["p1"] * 60, well=[f"A{number % 6}" for number in range(60)])
+    with pytest.raises(UserError, match="share the well 'p1/a4'"):
+        score(protocol, model, source)
+    assert score(protocol, model, source, "group=path")["samples"] == 20
+
+
+def test_wells_may_be_cut_by_stated_groups_or_where_they_mix_the_classes(pretrained):
+    wells = [f"A{number % 6}" for number in range(60)]
+    source = packed("cut", well=wells)
+    for part in pose(source, "val", EvalConfig(folds=3), chooses=False).partitions:
+        assert not {wells[row] for row in part.train} & {wells[row] for row in part.scored}
+    within = icvit.shards("cut-raw/manifest.csv", "within", axes="CYX", group="path", workers=0)
+    for source in (within, packed("sites", well=wells, group=range(60)), packed("mixed", well=["A1", "A2", "A3"] * 20)):
+        assert score("knn", pretrained, source)["samples"] == 20
+
+
 def test_equal_images_on_both_sides_of_an_old_set_are_refused(pretrained, monkeypatch):
     monkeypatch.setattr("icvit.data.packing.splits.Splits.copies", lambda *_: {})
     source = packed("old", IMAGES[[*range(59), 0]])

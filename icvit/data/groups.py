@@ -16,7 +16,7 @@ Text: TypeAlias = pa.Array | pa.ChunkedArray
 
 # Of column names in lower case, without punctuation and without CellProfiler's prefixes.
 PLATE = r"(assay)?plate(id|name|barcode|number|num|no)?|barcode"
-WELL = r"well(id|name|position|pos|number|num|no)?"
+WELL = r"(plate)?well(id|name|label|position|pos|location|index|number|num|no)?"
 WELL_ROW, WELL_COLUMN = r"(well)?row", r"(well)?col(umn)?"
 CUT_MARKS = r"(#([sntz]\d+|y-?\d+x-?\d+(-\d+)?))+$"  # what an id has after its image's path
 
@@ -148,21 +148,31 @@ def find_column(typed: str, names: Iterable[str]) -> str | None:
 def grouped_rows(source: Source, columns: str | None = None) -> pa.Table:
     """The source's rows, with `pixels` and `files`, and with all that belong together in one `group`.
 
-    The user's `columns` take the place of the packed groups and wells. `stated_group` is a row's own, before any are
-    joined, and `finer_group` is the packed one with only equal images joined to it.
+    The user's `columns` take the place of the packed groups and wells. `stated_group` and `well` are a row's own,
+    before any are joined, and `finer_group` is the packed one with only equal images joined to it.
     """
-    rows, wells = source.identified_table(), None
+    rows = source.identified_table()
     packed = stated_groups(rows)
-    if columns:
-        groups = _groups_by(rows, columns, source.name)
-    else:
-        groups, wells = packed, wells_of(rows)
-    if wells is not None and len(crossings(tie(wells, ""), numbered(rows["split"])[0])):
-        wells = None  # splits that cut through wells say that those are not the unit here
+    groups = _groups_by(rows, columns, source.name) if columns else packed
+    wells = _binding_wells(rows) if source.manifest.by_wells and not columns else None
     ties = [same_pixels(rows), *same_file(rows)]
     units = joined(groups, wells, ties)
     rows = rows.append_column("stated_group", groups).append_column("finer_group", joined(packed, None, ties[:1]))
+    rows = rows.append_column("well", pa.nulls(len(rows), pa.string()) if wells is None else wells)
     return rows.set_column(rows.column_names.index("group"), "group", units)
+
+
+def _binding_wells(rows: pa.Table) -> Text | None:
+    """Splits may cut through wells if the table states other groups, or if a well does not give the class away."""
+    if (wells := wells_of(rows)) is None:
+        return None
+    link = tie(wells, "")
+    cut = wells.take(crossings(link, numbered(rows["split"])[0])[:, 0]).unique()
+    if not len(cut):
+        return wells
+    mixed = wells.take(crossings(link, numbered(rows["label"].fill_null(""))[0])[:, 0]).unique()
+    ungrouped = pc.all(pc.equal(rows["group"], image_paths(rows))).as_py()
+    return wells if ungrouped and pc.mean(pc.is_in(cut, mixed)).as_py() <= 0.5 else None
 
 
 def _groups_by(rows: pa.Table, columns: str, source_name: str) -> Text:

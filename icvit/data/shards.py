@@ -90,6 +90,7 @@ class Manifest:
     height: tuple[int, int]  # least and greatest
     width: tuple[int, int]
     format_version: int = FORMAT_VERSION
+    by_wells: bool = True  # false where `--group` or a published split has taken the place of wells
 
     def __post_init__(self) -> None:
         numbers = [value for channel in self.channels for value in astuple(channel)[1:]]

@@ -1,6 +1,7 @@
 """The one rule for which scores the groups and classes can support."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -54,14 +55,24 @@ def _check_apart(rows: pa.Table, train: np.ndarray, scored: np.ndarray, config: 
     if not pc.any(pc.is_in(rows["group"].take(scored), rows["group"].take(train).unique())).as_py():
         return
     both, sides = rows.take(np.concatenate([train, scored])), np.repeat([0, 1], [len(train), len(scored)])
-    for link in (groups.same_pixels(both), *groups.same_file(both), groups.tie(both["stated_group"], "")):
-        for row, other in (both.take(pair).to_pylist() for pair in groups.crossings(link, sides)[:1]):
-            if link.reason:
-                raise UserError(
-                    f"{source_name}: {other['id']} in {other['split']} and {row['id']} in {row['split']} "
-                    f"{link.reason}, which would inflate the score. Pack it again with both in one split."
-                )
+
+    def across(link: groups.Tie) -> list[list[dict[str, Any]]]:
+        return [both.take(pair).to_pylist() for pair in groups.crossings(link, sides)[:1]]
+
+    for link in (groups.same_pixels(both), *groups.same_file(both)):
+        for row, other in across(link):
             raise UserError(
-                f"group={config.group or 'group'}: '{row['stated_group']}' of {source_name} is in both train and "
-                f"{row['split']}. Pack it with that --group, or give knn or linear folds=5 to split by it instead."
+                f"{source_name}: {other['id']} in {other['split']} and {row['id']} in {row['split']} "
+                f"{link.reason}, which would inflate the score. Pack it again with both in one split."
             )
+    for row, _ in across(groups.tie(both["stated_group"], "")):
+        raise UserError(
+            f"group={config.group or 'group'}: '{row['stated_group']}' of {source_name} is in both train and "
+            f"{row['split']}. Pack it with that --group, or give knn or linear folds=5 to split by it instead."
+        )
+    for row, other in across(groups.tie(both["well"], "")):
+        raise UserError(
+            f"{source_name}: {other['id']} in train and {row['id']} in {row['split']} share the well '{row['well']}', "
+            "so knowing the well would pass for knowing the class. Pack it with each well in one split, as --split "
+            "does, or give group=path to score within wells."
+        )

@@ -72,6 +72,7 @@ def pack(
     for reason, count in (+plan.left_out).items():
         say(f"Left out {count:,} {reason}.")
     record.stamps |= stamps
+    record.by_wells &= by_wells and not published
     record.skipped = {id: reason for id, reason in record.skipped.items() if id not in stamps} | plan.problems
     record.receipts += receipts
     record.rows = plan.samples[-1].row + 1 if plan.samples else record.rows

@@ -24,6 +24,7 @@ class Record:
     receipts: list[Receipt] = field(default_factory=list)
     rows: int = 0
     format_version: int = FORMAT_VERSION
+    by_wells: bool = True
 
     @property
     def shards(self) -> list[Shard]:
@@ -56,9 +57,8 @@ class Record:
             channels.append(Channel(channel, *moments.summary()))
         heights = [height for receipt in self.receipts for height in receipt.heights]
         widths = [width for receipt in self.receipts for width in receipt.widths]
-        return Manifest(
-            name, self.layout.dtype, channels, self.shards, (min(heights), max(heights)), (min(widths), max(widths))
-        )
+        height, width = (min(heights), max(heights)), (min(widths), max(widths))
+        return Manifest(name, self.layout.dtype, channels, self.shards, height, width, by_wells=self.by_wells)
 
 
 def record_path(folder: Path, shards: list[Shard]) -> Path:
