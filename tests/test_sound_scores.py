@@ -188,6 +188,11 @@ def test_a_class_on_one_plate_is_refused_by_name_in_folds(pretrained):
         score("knn", pretrained, source, "group=plate", "folds=3")
 
 
+def test_a_probe_is_chosen_in_folds_where_each_class_has_two_groups(pretrained):
+    source = packed("fields", split=["train"] * 60, group=[number % 4 for number in range(60)])
+    assert score("linear", pretrained, source, "folds=2")["samples"] == 60
+
+
 def test_too_few_groups_give_no_interval(pretrained):
     source = packed("plates", plate=SPLITS)
     assert score("knn", pretrained, source)["interval"]

@@ -99,9 +99,12 @@ def hold_out(rows: pa.Table, seed: int, groups: str = "group") -> np.ndarray:
     return deal(rows[groups], rows["label"], (1 - HELD_OUT_SHARE, HELD_OUT_SHARE), seed, needs=(0, 1)) == 1
 
 
-def hold_out_to_choose(rows: pa.Table, seed: int, source_name: str) -> np.ndarray:
-    """Rows to make a choice on. As their score is no result, wells may be cut where too few classes can spare one."""
-    for groups in ("group", "finer_group"):
+def hold_out_to_choose(rows: pa.Table, seed: int, source_name: str, finest: Sequence[str] = ()) -> np.ndarray:
+    """Rows to make a choice on. As their score is no result, wells may be cut where too few classes can spare one.
+
+    `finest` are columns to group by if that is not enough.
+    """
+    for groups in ("group", "finer_group", *finest):
         if groups in rows.column_names and tells_classes_apart(rows.filter(held := hold_out(rows, seed, groups))):
             return held
     raise UserError(

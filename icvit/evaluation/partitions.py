@@ -80,7 +80,8 @@ def require_several(classes: list[str], source_name: str) -> None:
 def with_validation(partition: Partition, rows: pa.Table, seed: int, source_name: str) -> Partition:
     if tells_classes_apart(rows.select(["label"]).take(partition.validation)):
         return partition
-    held = hold_out_to_choose(rows.take(partition.train), seed, source_name)
+    # These rows go back to training and their score is never shown, so at last even a group may be cut.
+    held = hold_out_to_choose(rows.take(partition.train), seed, source_name, finest=["id"])
     return partition._replace(validation=partition.train[held])
 
 
