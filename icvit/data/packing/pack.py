@@ -268,4 +268,7 @@ def _publish(out: Path, name: str, record: Record, new: list[Receipt], own: set[
 
 
 def _write_manifest(out: Path, name: str, record: Record) -> None:
-    write_text(out / MANIFEST, json.dumps(asdict(record.manifest(name)), indent=1))
+    fields = asdict(record.manifest(name))
+    if record.by_wells:  # the default, and a key that the first release cannot read
+        del fields["by_wells"]
+    write_text(out / MANIFEST, json.dumps(fields, indent=1))
