@@ -16,7 +16,8 @@ Text: TypeAlias = pa.Array | pa.ChunkedArray
 
 # Of column names in lower case, without punctuation and without CellProfiler's prefixes.
 PLATE = r"(assay)?plate(id|name|barcode|number|num|no)?|barcode"
-WELL = r"(plate)?well(id|name|label|position|pos|location|index|number|num|no)?"
+WELL = r"(plate|assay|dest(ination)?)?well(s|id|name|label|address|position|pos|location|index|number|num|no)?"
+NO_WELL = pa.array(["", "na", "n/a", "nan", "none", "null", "-"])
 WELL_ROW, WELL_COLUMN = r"(well)?row", r"(well)?col(umn)?"
 CUT_MARKS = r"(#([sntz]\d+|y-?\d+x-?\d+(-\d+)?))+$"  # what an id has after its image's path
 
@@ -127,8 +128,9 @@ def wells_of(rows: pa.Table) -> Text | None:
     while names := well_columns(columns):
         *plate, last = (rows[USER_COLUMN_PREFIX + name] for name in names)
         # Merged cells are saved with the first row alone filled in. Without its plate, a well is only larger.
-        filled = [cells for cells in plate if not pc.any(pc.and_(pc.equal(cells, ""), pc.not_equal(last, ""))).as_py()]
-        found.append(pc.if_else(pc.equal(last, ""), None, unified(pc.binary_join_element_wise(*filled, last, "/"))))
+        absent = pc.is_in(pc.utf8_lower(last), NO_WELL)
+        filled = [cells for cells in plate if not pc.any(pc.and_not(pc.equal(cells, ""), absent)).as_py()]
+        found.append(pc.if_else(absent, None, unified(pc.binary_join_element_wise(*filled, last, "/"))))
         spent = [names[-1], *(name for name, cells in zip(names, plate, strict=False) if cells.null_count)]
         columns = [name for name in columns if name not in spent]
     return pc.coalesce(*found) if found else None

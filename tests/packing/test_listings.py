@@ -148,7 +148,17 @@ def test_a_class_may_have_a_split_in_its_name_and_a_split_folder_may_repeat(save
 
 @pytest.mark.parametrize(
     ("first", "second"),
-    [("DMSO", "dmso"), ("DMSO", "DMSO."), ("1", "1.0"), ("07", "7"), ("0.5", "0.50"), ("wild type", "Wild_type")],
+    [
+        ("DMSO", "dmso"),
+        ("DMSO", "DMSO."),
+        ("1", "1.0"),
+        ("07", "7"),
+        ("0.5", "0.50"),
+        ("wild type", "Wild_type"),
+        ("1 uM", "1.0uM"),
+        ("dose_01", "dose_1"),
+        ("1e-05", "0.00001"),
+    ],
 )
 def test_two_spellings_of_a_label_are_refused_by_name(first, second, table, save, pack):
     save(f"set/{first}/a.tif"), save(f"set/{second}/b.tif")
@@ -214,10 +224,14 @@ def test_one_file_per_channel_is_noticed_and_joined(pattern, name, channels, sav
         ("{channel}/{label}/{number}.tif", ["dapi", "gfp"]),
         ("{label}/{channel}/{number}.tif", ["dapi", "gfp"]),
         ("{channel}/{label}/{label}{number}.tif", ["CD3", "CD8"]),
+        ("{channel}/{label}/{number}_{channel}.tif", ["actin", "nuc"]),
+        ("{label}/point{number}/{channel}.tif", ["CD3", "SMA"]),
+        ("{label}/{channel}_{number}.tif", ["actin", "nuclei"]),
+        ("{label}/{number}_{channel}.tif", ["405", "488"]),
         ("train/{channel}/{label}/{number}_{channel}_x.tif", ["dna", "tubulin"]),
     ],
 )
-def test_a_folder_per_channel_is_refused_with_the_pattern_that_joins_it(layout, channels, save, noise, pack, images):
+def test_channels_apart_are_refused_with_the_pattern_that_joins_them(layout, channels, save, noise, pack, images):
     cells = [{"label": label, "number": number} for label in ("k0", "k1") for number in range(2)]
     expected = [
         [save("set/" + layout.format(channel=name, **cell), noise(6, 7)) for name in channels] for cell in cells
@@ -236,6 +250,7 @@ def test_a_folder_per_channel_is_refused_with_the_pattern_that_joins_it(layout, 
         ("{label}/{number}.tif", (3, 6, 7), (4, 4)),
         ("{label}/{number}.tif", (6, 7), (4, 6)),
         ("{label}/{number}.tif", (6, 7), (8, 8)),
+        ("{label}/plate{plate}/{number}.tif", (6, 7), (8, 8)),
         ("{split}/{label}/img_{number:03d}.tif", (6, 7), (8, 8)),
         ("{label}/{label}_{number}.tif", (6, 7), (4, 4)),
         ("{split}/{label}/{label}{number}.tif", (6, 7), (4, 4)),
@@ -244,8 +259,8 @@ def test_a_folder_per_channel_is_refused_with_the_pattern_that_joins_it(layout, 
 def test_classes_and_splits_that_number_their_files_are_not_channels(layout, shape, counts, save, noise, pack):
     for label, count in zip(("cat", "dog"), counts, strict=True):
         for number in range(count):
-            for split in ("train", "test"):
-                save("set/" + layout.format(label=label, number=number, split=split), noise(*shape))
+            for plate, split in enumerate(("train", "test")):
+                save("set/" + layout.format(label=label, number=number, split=split, plate=plate), noise(*shape))
     assert set(column(pack("set"), "label")) == {"cat", "dog"}
 
 

@@ -121,6 +121,7 @@ def test_a_set_of_the_first_release_is_guarded_and_can_grow(listing, pack):
         ["Plate ID", "Well Name"],
         ["Image_Metadata_PlateID", "Image_Metadata_Well"],
         ["barcode", "well_position"],
+        ["plate", "Destination Well"],
         ["Plate", "Row", "Col"],
     ],
 )
@@ -138,6 +139,10 @@ def test_wells_stay_whole_where_the_plate_was_a_merged_cell(listing, pack):
     table = listing(path=paths(40), plate=["p1", ""] * 20, well=[f"A{number // 2}" for number in range(40)])
     splits = list(split_of(pack(table, split="50,0,50")).values())
     assert splits[::2] == splits[1::2]
+
+
+def test_rows_without_a_well_are_not_one_well(listing, pack):
+    assert pack(listing(path=paths(20), well=["NA"] * 20), split=THREE).count("test") == 2
 
 
 def test_appended_rows_follow_their_well(listing, pack):

@@ -15,11 +15,21 @@ CHANNEL_FOLDER = re.compile(
     re.IGNORECASE,
 )
 # Names that a channel or a class may have.
+MARKER = r"nuc(?:lei|leus|lear)?|cyto(?:plasm)?|mito(?:chondria)?|membrane|golgi|actin|tubulin|dna|ki-?67|cd\d+[a-z]?"
 MARKER_FOLDER = re.compile(
-    r"(?<![a-z])(nuc|cyto|mito|membrane|golgi|protein|marker|stain|actin|tubulin|ki-?67|cd\d|seg|label)"
+    rf"(?<![a-z])({MARKER}|protein|marker|stain|seg(mentation)?|label)s?(?![a-z])"
     r"|^(er|agp|red|green|blue|yellow|ir|depth|thermal|gt|[bcdw]\d\d?a?|[3-7]\d\d)$",
     re.IGNORECASE,
 )
+BATCH_FOLDER = re.compile(
+    r"(plate|batch|rep(licate)?|run|exp(eriment)?|day|well|field|site|fov|slide|sample|patient|donor)[ _-]?[a-z]?\d+",
+    re.IGNORECASE,
+)
+# Patterns without a name of their own, for messages.
+BY_FILE_NAME = r"/(?P<channel>[^/.]+)\.[^/]+$"  # point1/CD3.tif
+BY_MARKER = rf"(?i)(?<![a-z])(?P<channel>{MARKER})(?![a-z])[^/]*$"
+BY_LASER = r"[_-](?P<channel>405|488|555|56[18]|594|63[37]|64[07])(?:nm)?\.[^/]+$"
+BY_NUMBER = r"(?i)[_-](?P<channel>c0+\d)\.[^/]+$"
 # Files belong together when their paths are equal but for the groups `channel` and `ignore*`.
 READY = {
     "ch": r"(?<![a-z])(?P<channel>ch\d+)[^/]*$",
@@ -87,11 +97,16 @@ class Reading(NamedTuple):
 
 def likely_readings(paths: list[str]) -> Iterator[Reading]:
     """By the files' names, then by each level of folders."""
-    for name in READY:
-        if name != "folder" and (images := _usual_images(paths, name)):
+    stems = {path.rpartition("/")[2].partition(".")[0] for path in paths}
+    named = any(re.fullmatch(f"{STAIN}|{MARKER}", stem, re.IGNORECASE) for stem in stems)
+    for name in [*[BY_FILE_NAME] * named, *(name for name in READY if name != "folder"), BY_MARKER, BY_LASER]:
+        if images := _usual_images(paths, name):
             numbered = name == "suffix" and all(re.search(r"\d\d$", channel) for channel in images[0])  # wells, fields
             if not numbered:
-                yield Reading(name, _files(images), "suggest" if name in ("suffix", "stain") else "state")
+                stated = name in READY and name not in ("suffix", "stain")
+                yield Reading(name, _files(images), "state" if stated else "suggest")
+    if images := _usual_images(paths, BY_NUMBER):
+        yield Reading(BY_NUMBER, _files(images), "allow")
     yield from sorted(_readings_by_folder(paths), key=lambda reading: reading.names != "state")
 
 
@@ -99,17 +114,18 @@ def _readings_by_folder(paths: list[str]) -> Iterator[Reading]:
     parents = {tuple(path.split("/")[:-1]) for path in paths}
     levels = [{parent[level] for parent in parents if level < len(parent)} for level in range(max(map(len, parents)))]
     varying = [level for level, names in enumerate(levels) if len(names) > 1 and not all(map(split_named, names))]
-    for level in reversed(varying):
+    classes = [level for level in varying if not all(map(BATCH_FOLDER.fullmatch, levels[level]))]
+    marked = [level for level in varying if any(map(MARKER_FOLDER.search, levels[level]))]
+    for level in sorted(varying, key=lambda level: (level not in marked, -level)):
         names, plain = levels[level], "^" + "[^/]+/" * level + "(?P<channel>[^/]+)/"
-        pattern = "folder" if level == len(levels) - 1 else plain
+        pattern, markers = "folder" if level == len(levels) - 1 else plain, level in marked
         if images := _usual_images(paths, pattern):
-            whole = len(images) * len(images[0]) > 0.9 * len(paths)  # classes seldom have just as many files
-            like_classes = len(varying) == 1 and _counted(paths) and not any(map(MARKER_FOLDER.search, names))
-            strong = whole and not like_classes
+            unexplained = markers or not _counted(paths) or (level in classes and len(classes) > 1)
         else:
             pattern = plain + "(?:.*(?P<ignore>(?i:(?P=channel))))?"  # as in dapi/cell7_dapi.tif
-            images, strong = _usual_images(paths, pattern), False
+            images, unexplained = _usual_images(paths, pattern), markers
         if images:
+            strong = unexplained and len(images) * len(images[0]) > 0.9 * len(paths)  # classes seldom have just as many
             yield Reading(pattern, _files(images), "state" if _are_stains(names) else "suggest" if strong else "allow")
 
 

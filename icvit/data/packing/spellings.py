@@ -8,7 +8,8 @@ from decimal import Decimal
 from icvit.data.shards import SEPARATOR
 from icvit.errors import require
 
-NUMBER = re.compile(r"-?(\d+[.,]?\d*|[.,]\d+)")
+NUMBER = re.compile(r"[-+]?(\d+[.,]?\d*|[.,]\d+)([eE][-+]\d{1,3})?")
+NUMBER_WITHIN = re.compile(r"(?<![\d.])\d+(\.\d+)?(?![\d.])")
 
 
 def check_one_spelling(labels: Iterable[str | None], packed: Iterable[str | None]) -> None:
@@ -33,6 +34,7 @@ def _meaning(label: str) -> Decimal | str:
     label = unicodedata.normalize("NFKC", label).removesuffix(".")
     if NUMBER.fullmatch(label):
         return Decimal(label.replace(",", "."))
+    label = NUMBER_WITHIN.sub(lambda number: f"{Decimal(number[0]).normalize():f}", label)
     # A hyphen within a name is spacing, but CD4- is not CD4, and nor is 1_10 the same as 11_0.
     spaced = re.sub(r"[\s_]+|(?<=[^\W_])-(?=[^\W\d_])", " ", label.casefold())
     return re.sub(r"(?<!\d) | (?!\d)", "", spaced)
