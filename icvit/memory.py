@@ -8,6 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 
 import psutil
+import pyarrow
 import torch
 
 CGROUPS, OWN_CGROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
@@ -66,6 +67,7 @@ def _cgroup_room() -> Iterator[int]:
 
 def _ulimit_room() -> Iterator[int]:
     if sys.platform == "linux":
+        pyarrow.allocate_buffer(1)  # its allocator reserves a gigabyte on first use, which these limits count
         process = psutil.Process()
         used = process.memory_info()
         for kind, size in ((psutil.RLIMIT_AS, used.vms), (psutil.RLIMIT_DATA, used.data)):

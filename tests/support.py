@@ -20,7 +20,9 @@ from icvit.training.run import Run
 ROOT = Path(__file__).parent.parent
 REAL_DATA = ROOT.parent / "shared" / "data"
 needs_real_data = pytest.mark.skipif(not REAL_DATA.is_dir(), reason="the real images are not beside the checkout")
-needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs ICVIT_TEST_GPU=1, or bench/pretend.sh")
+needs_gpu = pytest.mark.skipif(
+    os.environ.get("CUDA_VISIBLE_DEVICES") == "", reason="needs ICVIT_TEST_GPU=1, or bench/pretend.sh"
+)
 PRETENDING = bool(os.environ.get("ICVIT_PRETEND_GPU"))
 DEVICES = ["cpu", pytest.param("cuda", marks=needs_gpu)]
 

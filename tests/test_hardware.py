@@ -92,11 +92,14 @@ def test_a_run_accumulates_to_fit_and_learns_the_same(data, tmp_path, monkeypatc
     roomy = pretrain(*settings, data=data, out=tmp_path / "roomy")
     assert "To fit" not in capsys.readouterr().err
     monkeypatch.setattr("icvit.training.footprint.WORKSPACE", {"cpu": 0})
-    for room, choice in ((6e6, "accumulate=4 recompute=false"), (2.9e6, "accumulate=8 recompute=true")):
+    for room, choice in ((6e6, "accumulate=8 recompute=false"), (2.9e6, "accumulate=8 recompute=true")):
         monkeypatch.setattr(memory, "free", lambda device, room=room: int(room))
         tight = pretrain(*settings, data=data, out=tmp_path / str(room))
         assert choice in capsys.readouterr().err
         assert_same_tensors(final_tensors(tight), final_tensors(roomy), 1e-9)
+    monkeypatch.setattr(memory, "free", lambda device: 2_000_000)
+    pretrain(*(setting for setting in settings if "group_size" not in setting), data=data, out=tmp_path / "groups")
+    assert "accumulate=16 recompute=true group_size=2" in capsys.readouterr().err
     monkeypatch.setattr(memory, "free", lambda device: 1000)
     with pytest.raises(UserError, match=r"A step needs about.*Ask for more memory"):
         pretrain(*settings, data=data, out=tmp_path / "too small")

@@ -141,12 +141,17 @@ def on_gpu(tensor):
     return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=GPU)
 
 
+def building_triton_kernels(census):
+    """Within this block, launching a kernel only builds and counts it."""
+    target = GPUTarget("cuda", 90, 32)
+    triton.runtime.driver.set_active(mock.Mock(get_current_target=lambda: target, get_current_device=lambda: 0))
+    return mock.patch.object(triton.JITFunction, "run", census.launch(triton.JITFunction.run))
+
+
 @contextlib.contextmanager
 def compiling_for_h100():
     """Yields a census, and the mode in which tensors have no data. Enter that mode first, then the census."""
     census, real_compile = Census(), torch.compile
-    target = GPUTarget("cuda", 90, 32)
-    triton.runtime.driver.set_active(mock.Mock(get_current_target=lambda: target, get_current_device=lambda: 0))
     interface = {"current_device": returning(0), "get_device_properties": returning(H100)}
     with (
         without_driver(),
@@ -156,7 +161,7 @@ def compiling_for_h100():
         mock.patch.object(FakeTensorMode, "avoid_device_init", True),
         mock.patch.object(F, "scaled_dot_product_attention", _attention),
         mock.patch.object(CachingAutotuner, "precompile", _build_one_variant),
-        mock.patch.object(triton.JITFunction, "run", census.launch(triton.JITFunction.run)),
+        building_triton_kernels(census),
         mock.patch.object(
             torch, "compile", lambda work, **options: real_compile(work, backend=census.compile, **options)
         ),

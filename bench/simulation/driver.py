@@ -35,6 +35,12 @@ def returning(value):
     return lambda *arguments, **keywords: value
 
 
+class _Idle:
+    """A stream or an event. All work is done by the time that it is launched."""
+
+    __init__ = wait_stream = record = synchronize = returning(None)
+
+
 def is_free(operation):
     """Whether it launches no kernel."""
     names = ("empty", "new_empty", "_unsafe_view", "lift_fresh", "device", "_record_function", "detach", "sym_", "is_")
@@ -69,11 +75,12 @@ def without_driver():
         **dict.fromkeys(["memory_allocated", "memory_reserved", "max_memory_allocated"], 0),
         **dict.fromkeys(["_lazy_init", "set_device", "set_rng_state", "synchronize"]),
         **dict.fromkeys(["empty_cache", "reset_peak_memory_stats", "graph_pool_handle"]),
-        **dict.fromkeys(["Stream", "Event", "current_stream"], mock.Mock()),
+        "current_stream": _Idle(),
         "stream": contextlib.nullcontext(),
     }
     with (
         mock.patch.multiple(torch.cuda, **{name: returning(value) for name, value in answers.items()}),
+        mock.patch.multiple(torch.cuda, Stream=_Idle, Event=_Idle),
         mock.patch.object(torch.accelerator, "is_available", returning(False)),
         torch.autograd.set_multithreading_enabled(False),
     ):

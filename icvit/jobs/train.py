@@ -68,7 +68,8 @@ def train(request: RunRequest[Any], job_type: Callable[..., Job], device: torch.
         "Raise accumulate or set recompute=true, which change nothing else; or ask for more."
     ):
         if config.steps:
-            fit_to_memory(config, set(request.settings), config.footprint(request.sources), device)
+            fixed = {*request.settings, *(["group_size"] if request.resumes else [])}
+            fit_to_memory(config, fixed, config.footprint(request.sources), device)
         _train(request, job_type(config, request.sources, request.start, device), device)
 
 

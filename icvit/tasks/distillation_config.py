@@ -80,12 +80,10 @@ class PretrainConfig(TrainingConfig):
 
     def footprint(self, sources: Sequence[Source]) -> Footprint:
         model, head, channels = self.model, self.head, self.channels.most(sources)
-        pixels = channels * (
-            GLOBAL_CROPS * model.image_size**2 + self.crops.local_count * (self.crops.local_size or 0) ** 2
-        )
-        tokens = pixels // (model.in_channels * model.patch_size**2) + GLOBAL_CROPS + self.crops.local_count
+        sides = [model.image_size] * GLOBAL_CROPS + [self.crops.local_size or 0] * self.crops.local_count
+        lengths = [1 + channels // model.in_channels * (side // model.patch_size) ** 2 for side in sides]
         weights = model.weights() + head.weights(model.width) * (1 if head.shared else 2)
-        return Footprint(weights, model.depth, model.width, model.mlp_ratio, tokens, pixels)
+        return Footprint(model, weights, lengths, channels * sum(side**2 for side in sides))
 
     def flop_per_image(self, channels: int) -> float:
         """Of the textbook step: the teacher's forward pass, and the student's forward and backward passes."""

@@ -108,10 +108,9 @@ class FinetuneConfig(ChannelViTConfig, TrainingConfig):
     def footprint(self, sources: Sequence[Source]) -> Footprint:
         """Of a step that samples all channels."""
         model, channels = self.model, max(len(source.channel_names) for source in sources)
-        tokens = (channels if self.encoder.fusion == "none" else 1) * ((model.image_size // model.patch_size) ** 2 + 1)
-        return Footprint(
-            model.weights(), model.depth, model.width, model.mlp_ratio, tokens, channels * model.image_size**2
-        )
+        planes, patches = channels if self.encoder.fusion == "none" else 1, (model.image_size // model.patch_size) ** 2
+        lengths = [1 + patches] * planes if self.encoder.dsa else [1 + planes * patches]
+        return Footprint(model, model.weights(), lengths, channels * model.image_size**2)
 
     def flop_per_image(self, channels: float) -> float:
         """Roughly, forward and backward."""
