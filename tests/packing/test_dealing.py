@@ -38,6 +38,26 @@ def test_removing_one_row_of_240_moves_at_most_4_others(kind, shares, needs):
             assert (deal(groups.filter(kept), labels.filter(kept), shares, seed, needs) != before[kept]).sum() <= 4
 
 
+@pytest.mark.parametrize("seed", range(3))
+def test_in_wells_of_any_size_only_a_last_row_moves_others_and_at_most_a_well_for_each_cut(seed):
+    rng = np.random.default_rng(seed)
+    wells = rng.integers(100, size=240)
+    groups, labels = text(wells), text(rng.integers(3, size=100)[wells])
+    before = deal(groups, labels, SPLITS, seed, NEEDS)
+    for well, kept in zip(wells, ~np.eye(240, dtype=bool), strict=True):
+        moved = deal(groups.filter(kept), labels.filter(kept), SPLITS, seed, NEEDS) != before[kept]
+        assert len(set(wells[kept][moved])) <= (0 if well in wells[kept] else 2)
+
+
+def test_a_stray_label_does_not_decide_where_its_well_goes():
+    wells = np.arange(240) // 6
+    labels = wells % 2
+    before = deal(text(wells), text(labels), SPLITS, 0, NEEDS)
+    for row in range(6, 240, 12):
+        stray = np.where(np.arange(240) == row, 0, labels)
+        assert (deal(text(wells), text(stray), SPLITS, 0, NEEDS) == before).all()
+
+
 @pytest.mark.parametrize("seed", range(20))
 def test_groups_stay_whole_and_each_class_reaches_the_splits_that_it_has_groups_for(seed):
     rng = np.random.default_rng(seed)
