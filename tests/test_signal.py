@@ -80,22 +80,42 @@ def test_other_encoders_see_brightness_too_and_so_do_their_subsets(recipe, tmp_p
     assert result["accuracy"] >= 0.9 and result["drop_loss"]["gfp"] > 0.2
 
 
-def test_a_gain_that_varies_by_field_is_found_to_mislead_and_left_out(tmp_path):
+@pytest.fixture(scope="module")
+def uneven(tmp_path_factory):
+    """Fields of one class each, whose gain varies 50-fold."""
+    tmp_path = tmp_path_factory.mktemp("uneven")
     rng, fields = np.random.default_rng(0), np.arange(COUNT) // 16 * 2 + CLASS
     splits = [("train", "train", "val", "train", "test")[field // 2 % 5] for field in fields]
     shapes = 100 + rng.normal(0, 10, (COUNT, 3, 16, 16))
     shapes[CLASS == 1, 0] += 10 * (np.arange(16) % 2)
     images = shapes * np.exp(rng.uniform(0, 4, (fields.max() + 1, 3, 1, 1)))[fields]
-    data = pack_arrays(
+    return pack_arrays(
         tmp_path / "set", images.astype("uint16"), label=CLASS.tolist(), split=splits, group=fields
     ).address
-    run = icvit.pretrain(*MICRO, "steps=0", "eval_every=0", data=data, out=tmp_path / "run")
+
+
+def test_knn_leaves_out_levels_that_mislead(uneven, tmp_path):
+    data, run = uneven, icvit.pretrain(*MICRO, "steps=0", "eval_every=0", data=uneven, out=tmp_path)
     chosen, forced, subsets = (
         icvit.evaluate(*words, "precision=fp32", weights=run, data=data)[0]
         for words in (["knn"], ["knn", "features.levels=true"], ["subsets"])
     )
     assert (chosen["levels"], forced["levels"]) == (False, True)
     assert subsets["accuracy"] == chosen["accuracy"] >= 0.9 > forced["accuracy"]
+
+
+@pytest.mark.parametrize("misleading", [False, True])
+def test_finetuning_keeps_levels_unless_they_mislead_on_validation_rows(misleading, tmp_path):
+    """The shapes differ too, but in train rows the brightness is the easier to learn."""
+    images = 100 + np.random.default_rng(0).normal(0, 10, (COUNT, 1, 16, 16))
+    images[CLASS == 1] += 60 * misleading * (np.arange(16) % 2 - 0.5)
+    in_val = np.arange(COUNT) // 2 % 8 == 2
+    images[(CLASS == 1) ^ (in_val & misleading)] *= 30
+    data = packed(tmp_path / "set", images)
+    run = icvit.finetune(*FINETUNING, "steps=100", "keep=best", "eval_every=50", data=data, out=tmp_path / "run")
+    model = icvit.load(run)
+    assert bool(model.network.level_embed.any()) != misleading
+    assert (model.logits(images[in_val]).argmax(dim=1).numpy() == CLASS[in_val]).mean() >= 0.9
 
 
 @pytest.mark.parametrize("hot", [1, 3])

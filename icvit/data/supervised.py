@@ -27,6 +27,8 @@ from icvit.data.views import AugmentConfig, Views, draw_views
 from icvit.distributed import BatchLayout
 from icvit.errors import require
 
+LEVEL_DROPOUT = 0.3
+
 
 @dataclass
 class SamplingConfig:
@@ -124,6 +126,7 @@ class SupervisedBatches:
     drop_rates: list[float]
     sum_sources: bool  # the loss is the sum of the sources' means, and not one mean
     pad: bool  # an image that is not square becomes one, as in evaluation
+    optional_levels: bool  # some images come without their levels, so that the model can do without
 
     def __call__(self, step: int) -> list[list[SourceBatch]]:
         size = self.layout.batch_size
@@ -177,6 +180,8 @@ class SupervisedBatches:
         read = (self.samples.read(sample, plan.channels.tolist(), self.image_size) for sample in samples)
         planes, scaled = zip(*((self._padded(image), scaled) for image, scaled in read), strict=True)
         zeros, _, levels = map(np.stack, zip(*scaled, strict=True))
+        if self.optional_levels:
+            levels *= rng.random((len(samples), 1, 1)) >= LEVEL_DROPOUT
         sizes = np.array([image.shape[1:] for image in planes])
         positions = np.broadcast_to(np.arange(self.patches), (len(samples), 1, self.patches))
         if plan.shown_patches < self.patches:

@@ -26,7 +26,7 @@ class FeatureConfig:
     blocks: int = 1  # the cls tokens of this many last blocks
     mean_patch: bool = True  # and the last block's mean patch token
     channels: Literal["concat", "mean"] = "concat"  # how the channels' features are joined
-    # Append how bright each plane is, for weights with data.normalize=levels. null does, unless it misleads `eval`.
+    # Use how bright each plane is, for weights with data.normalize=levels. null does, unless it misleads `eval`.
     levels: bool | None = None
 
     def __post_init__(self) -> None:

@@ -133,7 +133,8 @@ class Features:
     def _key(self, rows: pa.Table, every: FeatureConfig) -> str:
         """Of everything that decides the numbers."""
         encoder = self.encoder
-        model = self.weights_fingerprint, encoder.trained_source, every
+        hides_levels = encoder.description.finetuned and self.asked.levels is False
+        model = self.weights_fingerprint, encoder.trained_source, every, hides_levels
         data = encoder.source.fingerprint, rows["row"].to_pylist(), encoder.channels, encoder.preprocessing
         arithmetic = encoder.precision, encoder.device.type, torch.__version__, _code_digest()
         return hashlib.sha256(ascii((model, data, arithmetic)).encode()).hexdigest()[:32]

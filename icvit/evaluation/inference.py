@@ -74,7 +74,7 @@ class Inference:
     def settings(self) -> dict[str, dict[str, Any]]:
         """`input` and `features` as they apply, for the record of an output."""
         features = asdict(self.config.features)
-        if not self.appends_levels:
+        if not level_count(self.description.normalize):
             del features["levels"]
         elif features["levels"] is None:
             features["levels"] = True
@@ -84,6 +84,8 @@ class Inference:
         """What `preprocessing.scale` gave -> one batch, on the model's device and in its dtype."""
         parameter = next(self.model.parameters())
         planes, levels = self.preprocessing.resize([Inputs(*(part.to(self.device) for part in s)) for s in stacks])
+        if self.description.finetuned and self.config.features.levels is False:
+            levels = torch.zeros_like(levels)  # as of a usual plane
         return Inputs(planes.to(parameter.dtype), levels.to(parameter.dtype))
 
     def __call__(self, inputs: Inputs, features: FeatureConfig | None = None) -> Outputs:

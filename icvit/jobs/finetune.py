@@ -3,9 +3,9 @@
 from collections.abc import Callable, Sequence
 from functools import cached_property, partial
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
-import numpy as np
 import pyarrow as pa
 import torch
 
@@ -28,7 +28,7 @@ from icvit.data.shards import Source
 from icvit.data.supervised import SupervisedBatches
 from icvit.errors import require
 from icvit.evaluation.accuracy import score_rows
-from icvit.evaluation.config import EmbedConfig
+from icvit.evaluation.config import EmbedConfig, FeatureConfig
 from icvit.evaluation.encoder import Encoder
 from icvit.files import Addresses
 from icvit.jobs.runs import RunRequest, adapt, announce, batch_layout, shape_model
@@ -158,7 +158,12 @@ class Finetuning:
             drop_rates(config.drop_path, config.model.depth, uniform=False),
             config.loss.sources == "sum",
             config.data.fit == "pad",
+            self._chooses_levels(),
         )
+
+    def _chooses_levels(self) -> bool:
+        """Brightness is the label in some sets and a field's gain in others. Validation tells which."""
+        return self.config.keep == "best" and self.config.data.normalize == "levels"
 
     def validator(
         self, sources: Sequence[Source], request: RunRequest[FinetuneConfig]
@@ -167,22 +172,18 @@ class Finetuning:
 
     def validate(self, sources: Sequence[Source], step: int) -> dict[str, float]:
         """Score the current weights with all channels, and keep them if they are the best so far."""
-        config, scores = self.config, {}
+        config, levels = self.config, True
         measure = "mean_average_precision" if config.classifier.multi_label else config.best_by
-        settings = EmbedConfig(workers=config.workers, precision=config.precision, compile="false")
-        for number, (source, rows) in enumerate(zip(sources, self.validation, strict=True)):
-            if rows is not None:
-                statistics = statistics_for(config.data.normalize, source.manifest.channels)
-                encoder = Encoder(
-                    self.task.model, self.description, source, source.channel_names, statistics, settings, number
-                )
-                scores[f"val_{measure}/{source.name}"] = score_rows(encoder, rows, quiet=True)[measure]
-        if not scores:
+        if not (scores := self._scores(sources, measure, levels)):
             return {}
-        mean = float(np.mean(list(scores.values())))
-        if self.task.keep_if_best(mean) or config.keep == "last":
+        if self._chooses_levels():
+            without, count = self._scores(sources, measure, False), sum(len(rows or ()) for rows in self.validation)
+            if fmean(without.values()) > fmean(scores.values()) + 0.5 / count**0.5:  # the greatest standard error
+                scores, levels = without, False
+        mean = fmean(scores.values())
+        if self.task.keep_if_best(mean, levels) or config.keep == "last":
             say(
-                f"Validation {measure} at step {step}: {mean:.1%}"
+                f"Validation {measure} at step {step}: {mean:.1%}{'' if levels else ' without levels'}"
                 + (", the best so far" if config.keep == "best" else "")
             )
         return (
@@ -190,3 +191,15 @@ class Finetuning:
             | {f"val_{measure}": mean}
             | ({"val_best": float(self.task.best_score)} if config.keep == "best" else {})
         )
+
+    def _scores(self, sources: Sequence[Source], measure: str, levels: bool) -> dict[str, float]:
+        config, scores, features = self.config, {}, FeatureConfig(levels=levels)
+        settings = EmbedConfig(features=features, workers=config.workers, precision=config.precision, compile="false")
+        for number, (source, rows) in enumerate(zip(sources, self.validation, strict=True)):
+            if rows is not None:
+                statistics = statistics_for(config.data.normalize, source.manifest.channels)
+                encoder = Encoder(
+                    self.task.model, self.description, source, source.channel_names, statistics, settings, number
+                )
+                scores[f"val_{measure}/{source.name}"] = score_rows(encoder, rows, quiet=True)[measure]
+        return scores

@@ -23,6 +23,7 @@ from icvit.tasks.supervised_config import FinetuneConfig
 from icvit.training.task import ParameterRule, Task
 
 TERMS = ("task", "reconstruction", "token_diversity", "channel_diversity")
+LEVEL_RATE = 10.0  # times the learning rate: a patch has hundreds of inputs to move its token with, and levels have 4
 
 
 class Supervised(Task):
@@ -55,19 +56,21 @@ class Supervised(Task):
     def weights_prefix(self) -> str:
         return "task.model." if self.best is None else "task.best."
 
-    def keep_if_best(self, score: float) -> bool:
-        """A tie goes to the later weights, which have trained longer."""
+    def keep_if_best(self, score: float, levels: bool) -> bool:
+        """A tie goes to the later weights, which have trained longer. Without `levels`, the kept ones ignore those."""
         better = self.best is not None and bool(self.best_score <= self.best_score.new_tensor(score))
         if self.best is not None and better:
             self.best.load_state_dict(self.model.state_dict())
             self.best_score.fill_(score)
+            if not levels and self.best.level_embed is not None:
+                self.best.level_embed.zero_()
         return better
 
     def rule(self, parameter_name: str) -> ParameterRule:
         name = parameter_name.removeprefix("model.")
         if name.startswith("backbone.") and not name.endswith(".alpha"):
             return backbone_rule(self.model.backbone, name.removeprefix("backbone."), self.config.optimizer)
-        return ParameterRule("head")
+        return ParameterRule("head", LEVEL_RATE if name == "level_embed" else 1.0)
 
     def forward(self, batches: Sequence[SourceBatch]) -> tuple[Tensor, dict[str, Tensor]]:
         weights = {term: weight for term in TERMS if (weight := getattr(self.config.loss, term))}
