@@ -53,7 +53,9 @@ def start(request, data, pretrained, tmp_path_factory):
 def test_every_recipe_trains_reloads_and_can_overfit_a_batch(start, recipe, tmp_path, monkeypatch):
     data, weights = start
     live, initialise = [], Finetuning.__init__
-    monkeypatch.setattr(Finetuning, "__init__", lambda job, *arguments: live.append(job) or initialise(job, *arguments))
+    monkeypatch.setattr(
+        Finetuning, "__init__", lambda job, *given, **named: live.append(job) or initialise(job, *given, **named)
+    )
     run = finetune(
         *recipe.split(), *BASICS, "keep=last", "eval_every=0", data=data, weights=weights, out=tmp_path / "run"
     )
