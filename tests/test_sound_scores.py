@@ -65,8 +65,15 @@ def test_learned_images_are_known_with_other_channels(channels, model):
         score("accuracy", model, source, channels=["actin"])
 
 
-def test_other_tiles_of_a_learned_file_are_refused():
-    for name, splits, tile in (("then", SPLITS, 8), ("now", SPLITS[::-1], 12)):
+@pytest.mark.parametrize("dtype", ["float32", "float64", "int32"])
+def test_learned_images_are_known_in_a_wider_type(dtype, model):
+    with pytest.raises(UserError, match="labels of 20 of the 20 test rows"):
+        score("accuracy", model, packed("other", IMAGES[::-1].astype(dtype)))
+
+
+@pytest.mark.parametrize("learned_tile", [8, None])
+def test_other_tiles_of_a_learned_file_are_refused(learned_tile):
+    for name, splits, tile in (("then", SPLITS, learned_tile), ("now", SPLITS[::-1], 12)):
         packed(f"whole-{name}", split=splits)
         shutil.copy(f"whole-{name}-raw/manifest.csv", table := f"whole-then-raw/{name}.csv")
         source = icvit.shards(table, name, axes="CYX", tile=tile, workers=0)

@@ -15,13 +15,17 @@ from icvit.data.digests import image_digests, varies
 from icvit.data.shards import Source
 
 MOST_PLANES = 2**16  # of a source that are remembered singly, which tells its images in a set with fewer channels
+MOST_WHOLE_FILES = 2**16  # of a source's uncut images, which tells the tiles and crops that are cut from them later
 MOST_READ_BYTES = 2**32  # of shards of the first release, which have no digests; larger sets go by their checksums
 MOST_DIGESTS = 12_000_000  # safetensors allows a header of 100 MB
 
 
 @dataclass(frozen=True, eq=False)
 class Memory:
-    """Sorted digests of whole images, of some of their planes, and of the files that crops and tiles were cut from."""
+    """Sorted digests of whole images, of some of their planes, and of their files.
+
+    The key of a file that was not cut is inverted. It counts only against crops and tiles, as pixels tell the rest.
+    """
 
     digests: np.ndarray
 
@@ -36,8 +40,9 @@ class Memory:
         for _, planes in source.plane_digests(rows):
             share = MOST_PLANES / (len(rows) * planes.shape[1])
             parts += [image_digests(planes), planes[: int(np.ceil(share * len(planes)))].ravel()]
-        cut = identified.filter(pc.not_equal(identified["id"], groups.image_paths(identified)))
-        return cls(np.unique(np.concatenate([*parts, cut["files"].combine_chunks().flatten().to_numpy()])))
+        owners, files = _files(identified)
+        cut = _are_cut(identified)[owners]
+        return cls(np.unique(np.concatenate([*parts, files[cut], ~files[~cut][:MOST_WHOLE_FILES]])))
 
     @classmethod
     def joined(cls, memories: Sequence[Self]) -> Self:
@@ -52,8 +57,8 @@ class Memory:
             for some in (planes, planes[:, shared]):
                 each = (self._has(some) | ~varies(some)).all(axis=1)
                 known[places] |= (self._has(image_digests(some)) | each) & varies(some).any(axis=1)
-        files = rows["files"].combine_chunks()
-        known[pc.list_parent_indices(files).to_numpy()[self._has(files.flatten().to_numpy())]] = True
+        owners, files = _files(rows)
+        known[owners[self._has(files) | (self._has(~files) & _are_cut(rows)[owners])]] = True
         return known
 
     def _has(self, digests: np.ndarray) -> np.ndarray:
@@ -69,3 +74,13 @@ class Memory:
     def from_text(cls, text: str) -> Self:
         planes = np.frombuffer(imagecodecs.zstd_decode(base64.b64decode(text)), np.uint8).reshape(8, -1)
         return cls(np.frombuffer(planes.T.tobytes(), "<u8").cumsum(dtype=np.uint64))
+
+
+def _files(rows: pa.Table) -> tuple[np.ndarray, np.ndarray]:
+    """The row that each key belongs to, and the keys of every row's files."""
+    files = rows["files"].combine_chunks()
+    return pc.list_parent_indices(files).to_numpy(), files.flatten().to_numpy()
+
+
+def _are_cut(rows: pa.Table) -> np.ndarray:
+    return pc.not_equal(rows["id"], groups.image_paths(rows)).to_numpy()
