@@ -245,6 +245,7 @@ def pretend_gpu():
         mock.patch.multiple(torch.cuda, CUDAGraph=Graph, is_current_stream_capturing=lambda: bool(_capturing())),
         mock.patch.object(torch.cuda, "device_count", returning(processes)),
         mock.patch.object(torch, "compile", lambda function, **options: function),
+        mock.patch.object(torch, "inference_mode", torch.no_grad),  # it does not take a subclass's views
         mock.patch.object(F, "scaled_dot_product_attention", _attention),
         mock.patch.object(DataLoader, "__init__", without_pinning),
         mock.patch.object(GridExecutor, "__call__", _interpreted(GridExecutor.__call__)),
