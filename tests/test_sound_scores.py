@@ -204,6 +204,7 @@ def test_too_few_groups_give_no_interval(pretrained):
     source = packed("plates", plate=SPLITS)
     assert score("knn", pretrained, source)["interval"]
     assert score("knn", pretrained, source, "group=plate")["interval"] is None
+    assert score("knn", pretrained, packed("few", split=["train"] * 56 + ["test"] * 4))["interval"] is None
 
 
 @pytest.mark.parametrize("seed", range(3))

@@ -52,7 +52,7 @@ def _intervals(
     rows = true.shape[0]
     units = groups.combine_chunks().dictionary_encode().indices.to_numpy()
     by_group = units.max() + 1 < rows
-    if by_group and units.max() + 1 < MIN_GROUPS:
+    if units.max() + 1 < MIN_GROUPS:
         return dict.fromkeys(("interval", "macro_f1_interval", "resampled"))
     members = sparse.csr_array((np.ones(rows), (units, np.arange(rows))))
     right, sizes = members @ (abs(true - predicted).sum(axis=1) == 0), members.sum(axis=1)
