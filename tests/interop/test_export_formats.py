@@ -81,14 +81,13 @@ def test_exports_and_their_bare_tensor_files_load_back_with_their_statistics(pre
 
 
 @pytest.mark.parametrize("run", ["dcvit", "mcvit"])
-@torch.no_grad()
 def test_a_finetuned_model_in_onnx_takes_any_channels(run, request, raw, sources, tmp_path):
     weights = request.getfixturevalue(run)
     card = follow_card(icvit.export(weights, out=tmp_path, format="onnx"), raw)
     for present, count in (([0, 1, 2], 3), ([2, 0], 2), ([1], 1)):
         model = icvit.load(weights, channels=[sources[0].channel_names[place] for place in present])
         inputs = {name: card[name][:count, present] for name in ("images", "levels")} | {"channels": np.array(present)}
-        expected = model(raw[:count, present]), model.logits(raw[:count, present])
+        expected = model(raw[:count, present]).detach(), model.logits(raw[:count, present])
         gaps = [np.abs(a - b.numpy()).max() for a, b in zip(card["session"].run(None, inputs), expected, strict=True)]
         print(f"largest difference with the channels {present}: {max(gaps):.1e}")
         assert max(gaps) < 1e-4
