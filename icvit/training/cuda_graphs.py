@@ -49,8 +49,7 @@ class CapturedStep:
                 self.outputs = pack(step(batch), device)
             self.graphs[-1].capture_end()
         except Exception as error:
-            with suppress(Exception):  # a spoiled capture raises as it ends
-                self.graphs[-1].capture_end()
+            _abandon(self.graphs[-1], device, pool)
             raise CaptureError(error) from error
 
     def __call__(self) -> Scalars:
@@ -60,6 +59,22 @@ class CapturedStep:
             graph.replay()
         scalars: Scalars = self.outputs._replace(buffer=self.outputs.buffer.clone()).unpack()  # a replay overwrites it
         return scalars
+
+
+def _abandon(graph: torch.cuda.CUDAGraph, device: torch.device, pool: Any) -> None:
+    """End a capture that has failed. If CUDA has spoiled it, torch raises before it has told its other parts."""
+    try:
+        graph.capture_end()
+    except RuntimeError:
+        # The allocator would keep the step's memory, and never again reuse that of an uploaded batch.
+        with suppress(RuntimeError):  # it knows already
+            torch._C._cuda_endAllocateToPool(torch.cuda.current_device(), pool)
+            torch._C._cuda_releasePool(torch.cuda.current_device(), pool)
+        with suppress(RuntimeError):  # the random generator refuses every draw until a capture has ended well
+            graph = torch.cuda.CUDAGraph()
+            graph.capture_begin(capture_error_mode="thread_local")
+            torch.zeros(1, device=device)
+            graph.capture_end()
 
 
 class CudaGraphs:

@@ -64,6 +64,26 @@ def test_a_cuda_step_that_cannot_be_captured_goes_on_without_a_graph(sources, ca
     torch.testing.assert_close(logged, expected, rtol=1e-2, atol=1e-3)
 
 
+def test_a_spoiled_cuda_capture_leaves_the_allocator_and_the_generator_usable(sources, monkeypatch):
+    stepper, batches = build(sources, "pretrain", "cuda", "fp32")
+    stepper.task.register_forward_hook(lambda task, inputs, outputs: outputs[0].item() and None)
+    if PRETENDING:  # it has neither, so only the calls can be seen
+        calls, end = mock.Mock(), torch.cuda.CUDAGraph.capture_end
+        calls.end.side_effect = [RuntimeError("operation failed due to a previous error during capture"), None]
+        monkeypatch.setattr(torch.cuda.CUDAGraph, "capture_end", lambda graph: end(graph) or calls.end())
+        monkeypatch.setattr(torch._C, "_cuda_endAllocateToPool", calls.leave_pool)
+        monkeypatch.setattr(torch._C, "_cuda_releasePool", calls.release_pool)
+        take_steps(stepper, batches, 2)
+        assert [name for name, *_ in calls.mock_calls] == ["end", "leave_pool", "release_pool", "end"]
+        return
+    take_steps(stepper, batches, 2)
+    before = torch.cuda.memory_reserved()
+    for _ in range(16):
+        torch.rand(2**24, device="cuda").record_stream(torch.cuda.Stream())
+        torch.cuda.synchronize()
+    assert torch.cuda.memory_reserved() - before < 2**28
+
+
 def test_a_cuda_graph_that_differs_is_dropped_before_it_changes_a_weight(sources, capsys):
     def spoil(task, inputs, outputs):
         return (-outputs[0], outputs[1]) if torch.cuda.is_current_stream_capturing() else None
