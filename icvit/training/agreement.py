@@ -8,9 +8,9 @@ from torch import Tensor, nn
 
 from icvit.training.parallel import whole
 
-Outcome = tuple[Tensor, list[Tensor]]  # a loss, with gradients or with the weights' changes
+Outcome = dict[str, list[Tensor]]  # by the names below, each compared as one vector
 
-LOSS_TOLERANCE, VECTOR_TOLERANCE = 0.02, 0.1
+TOLERANCES = {"loss": 0.02, "gradient": 0.1, "step size": 0.1}
 NOISE_MARGIN = 3
 
 
@@ -31,18 +31,17 @@ def difference(fast: Outcome, plain: Outcome, rounded: Callable[[], Outcome] | N
     `rounded` gives the plain outcome with other rounding errors. An untrained model's features are nearly equal, and
     KoLeo's gradient is then mostly noise.
     """
-    errors, allowed = _errors(fast, plain), [LOSS_TOLERANCE, VECTOR_TOLERANCE]
-    if rounded and not (errors[0] <= allowed[0] and errors[1] <= allowed[1]):
-        noises = _errors(rounded(), plain)
-        allowed = [least + NOISE_MARGIN * noise for least, noise in zip(allowed, noises, strict=True)]
-    for name, error, limit in zip(("loss", "update"), errors, allowed, strict=True):
-        if not error <= limit:
+    errors, allowed = _errors(fast, plain), TOLERANCES
+    if rounded and not all(error <= allowed[name] for name, error in errors.items()):
+        allowed = {name: allowed[name] + NOISE_MARGIN * noise for name, noise in _errors(rounded(), plain).items()}
+    for name, error in errors.items():
+        if not error <= allowed[name]:
             return f"its {name} differs by {error:.0%}"
     return None
 
 
-def _errors(outcome: Outcome, plain: Outcome) -> list[float]:
-    return [_relative_error([outcome[0]], [plain[0]]), _relative_error(outcome[1], plain[1])]
+def _errors(outcome: Outcome, plain: Outcome) -> dict[str, float]:
+    return {name: _relative_error(outcome[name], expected) for name, expected in plain.items()}
 
 
 def _relative_error(values: Sequence[Tensor], expected: Sequence[Tensor]) -> float:

@@ -113,6 +113,10 @@ class Optimizer:
         }
         return tensors | {f"scaler.{key}": value for key, value in self.scaler.items()}
 
+    def averages(self) -> list[Tensor]:
+        """The running averages of the gradients."""
+        return [value for name, value in self.state().items() if name.startswith(("exp_avg.", "momentum."))]
+
     def load_state(self, tensors: dict[str, Tensor]) -> None:
         for full_name, value in tensors.items():
             key, name = full_name.split(".", 1)

@@ -96,7 +96,7 @@ class Stepper:
 
     def _check_compiled(self, micro_batches: Sequence[Any]) -> None:
         def outcome(backward: Step) -> agreement.Outcome:
-            return backward(micro_batches)["loss"], self.optimizer.gradients()
+            return {"loss": [backward(micro_batches)["loss"]], "gradient": self.optimizer.gradients()}
 
         def rounded_otherwise() -> agreement.Outcome:
             weights = [weight.detach() for weight in self.task.parameters()]
@@ -133,11 +133,19 @@ class Stepper:
         return None
 
     def _try(self, step: Callable[[], Scalars]) -> agreement.Outcome:
-        """Take a step and undo it."""
-        weights = [weight.detach() for weight in self.task.parameters()]
-        before = [weight.clone() for weight in weights]
+        """Take a step and undo it.
+
+        The gradient is read from the optimiser's averages. Of the weights' changes only the sizes count: a GPU adds in
+        no fixed order, and Muon magnifies that noise until it turns their directions.
+        """
+        weights, averages = [weight.detach() for weight in self.task.parameters()], self.optimizer.averages()
+        old_weights, old_averages = ([tensor.clone() for tensor in tensors] for tensors in (weights, averages))
         with distributed.alone(), agreement.restoring([*self.state().values(), self.failures]):
-            return step()["loss"], list(torch._foreach_sub(weights, before))
+            return {
+                "loss": [step()["loss"]],
+                "gradient": list(torch._foreach_sub(averages, old_averages)),
+                "step size": list(torch._foreach_norm(torch._foreach_sub(weights, old_weights))),
+            }
 
     def with_whole_weights(self, work: Callable[[], dict[str, float]]) -> dict[str, float]:
         """For validation, which calls the task's models directly."""

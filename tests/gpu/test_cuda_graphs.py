@@ -96,6 +96,18 @@ def test_a_cuda_graph_that_differs_is_dropped_before_it_changes_a_weight(sources
     torch.testing.assert_close(logged, expected, rtol=1e-2, atol=1e-3)
 
 
+@pytest.mark.parametrize(("noise", "verdict"), [(2**-7, None), (1, "its gradient differs")])
+def test_rounding_in_a_cuda_graphs_gradients_is_no_difference(sources, capsys, noise, verdict):
+    """Muon makes much of it, where a few images give gradients of low rank."""
+    stepper, batches = build(sources, "finetune batch_size=2 model.width=64 model.image_size=4", "cuda", "fp32")
+    for weight in stepper.optimizer.parameters.values():
+        errors = (1 + noise * torch.randn(weight.shape)).to(weight.device)
+        weight.register_hook(lambda grad, e=errors: grad * e if torch.cuda.is_current_stream_capturing() else grad)
+    for batch in stream(batches, [1, 1], 0, stepper.device):
+        stepper(batch, 1)
+    assert verdict in capsys.readouterr().err if verdict else stepper.graphs.captured
+
+
 def test_cuda_graphs_give_way_when_steps_of_several_shapes_fill_the_gpu(sources):
     stepper, batches = build(sources[:1], "finetune", "cuda", "fp32")
     take_steps(stepper, batches, 8)
