@@ -3,11 +3,10 @@
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from contextvars import ContextVar
+from contextvars import ContextVar, copy_context
 from dataclasses import dataclass
 from datetime import timedelta
-from functools import partial
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -16,7 +15,6 @@ from torch import Tensor
 from icvit.errors import UserError, require
 
 Result = TypeVar("Result")
-Collective = Callable[[], Any]
 
 PATIENCE = timedelta(minutes=30)  # with a process that neither answers nor ends, such as one on a lost node
 
@@ -118,6 +116,13 @@ def greatest(numbers: Sequence[int], device: torch.device) -> list[int]:
     return values.tolist()
 
 
+class Collective(NamedTuple):
+    """An all-reduce, in place."""
+
+    values: Tensor
+    operation: Any = dist.ReduceOp.SUM
+
+
 _interceptor: ContextVar[Callable[[Collective], None] | None] = ContextVar("interceptor", default=None)
 
 
@@ -138,13 +143,27 @@ def alone() -> AbstractContextManager[None]:
 
 def run_collective(collective: Collective) -> None:
     interceptor = _interceptor.get()
-    interceptor(collective) if interceptor else collective()
+    interceptor(collective) if interceptor else dist.all_reduce(*collective)
+
+
+def repeatable(results: list[Tensor]) -> AbstractContextManager[None]:
+    """For work that one process may have to begin again. All-reduces add to `results`, and none is run twice."""
+    earlier, outside = iter(list(results)), copy_context()
+
+    def run(collective: Collective) -> None:
+        if (result := next(earlier, None)) is None:
+            outside.run(run_collective, collective)
+            results.append(collective.values.clone())
+        else:
+            collective.values.copy_(result)
+
+    return intercepted(run)
 
 
 def _reduced(values: Tensor, operation: Any) -> Tensor:
     if world_size() > 1:
         values = values.clone()
-        run_collective(partial(dist.all_reduce, values, operation))
+        run_collective(Collective(values, operation))
     return values
 
 
@@ -161,13 +180,14 @@ def logsumexp(values: Tensor) -> Tensor:
     return total((values - peak).exp()).log() + peak
 
 
-def average(tensors: list[Tensor]) -> None:
-    """Replace each tensor by its mean over processes, in one all-reduce."""
-    if world_size() > 1:
-        flat = torch.cat([tensor.flatten() for tensor in tensors]).div_(world_size())
-        run_collective(partial(dist.all_reduce, flat))
-        parts = flat.split([tensor.numel() for tensor in tensors])
-        torch._foreach_copy_(tensors, [part.view_as(tensor) for part, tensor in zip(parts, tensors, strict=True)])
+def average(tensors: list[Tensor], room: Tensor) -> None:
+    """Replace each tensor by its mean over processes, in one all-reduce of the start of `room`."""
+    sizes = [tensor.numel() for tensor in tensors]
+    flat = room[: sum(sizes)]
+    parts = [part.view_as(tensor) for part, tensor in zip(flat.split(sizes), tensors, strict=True)]
+    torch._foreach_copy_(parts, tensors)
+    run_collective(Collective(flat.div_(world_size())))
+    torch._foreach_copy_(tensors, parts)
 
 
 def copy_from_first(tensors: Iterable[Tensor]) -> None:

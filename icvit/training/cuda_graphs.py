@@ -31,14 +31,14 @@ class CapturedStep:
 
     def __init__(self, step: Step, batch: Any, device: torch.device, pool: Any) -> None:
         self.graphs: list[torch.cuda.CUDAGraph] = []
-        self.collectives: list[Callable[[], Any]] = []  # one after each graph but the last
+        self.collectives: list[distributed.Collective] = []  # one after each graph but the last
 
         def begin() -> None:
             self.graphs.append(torch.cuda.CUDAGraph())
             # Thread-local, as the loader's thread goes on pinning memory meanwhile.
             self.graphs[-1].capture_begin(pool=pool, capture_error_mode="thread_local")
 
-        def cut(collective: Callable[[], Any]) -> None:
+        def cut(collective: distributed.Collective) -> None:
             self.graphs[-1].capture_end()
             self.collectives.append(collective)
             begin()

@@ -41,6 +41,10 @@ class Stepper:
         peak_lr = config.optimizer.peak_lr(config.batch_size)
         self.optimizer = Optimizer(task, config.optimizer, peak_lr, config.steps or 0, self.precision)
         self.failures = torch.zeros((), dtype=torch.int64, device=device)  # steps in a row that were not finite
+        self.exchanged: Tensor | None = None  # one for all graphs, as each keeps the tensors of its all-reduces
+        if distributed.world_size() > 1 and not self.sharded:
+            weights = list(self.optimizer.parameters.values())
+            self.exchanged = weights[0].new_empty(sum(map(Tensor.numel, weights)))
         on_gpu = device.type == "cuda"
         self.graphs = CudaGraphs(device) if on_gpu and config.cuda_graph and not self.sharded else None
         self.compiled_unchecked, self.graph_unchecked = on_gpu and compiled, True
@@ -58,8 +62,8 @@ class Stepper:
 
     def _step(self, micro_batches: Sequence[Any]) -> Scalars:
         scalars = self._backward_or_fall_back(micro_batches)
-        if not self.sharded:
-            distributed.average(self.optimizer.gradients())
+        if self.exchanged is not None:
+            distributed.average(self.optimizer.gradients(), self.exchanged)
         loss = distributed.total(scalars["loss"])  # so that all processes skip a bad step together
         applied, norm = self.optimizer.step(loss)
         self.task.after_step(applied)
@@ -84,19 +88,24 @@ class Stepper:
         return scalars
 
     def _backward_or_fall_back(self, micro_batches: Sequence[Any]) -> Scalars:
-        """A batch of a new shape can need new kernels at any step."""
-        if self.compiled and self.device.type == "cuda" and not torch.cuda.is_current_stream_capturing():
-            try:
+        """A batch of a new shape can need new kernels at any step, and in only one of the processes."""
+        if not self.compiled or self.device.type != "cuda" or torch.cuda.is_current_stream_capturing():
+            return self._backward(micro_batches, self.compiled)
+        reduced: list[Tensor] = []
+        try:
+            with distributed.repeatable(reduced):
                 return self._backward(micro_batches, True)
-            except (torch.OutOfMemoryError, torch.distributed.DistError):
-                raise
-            except Exception as error:
-                self._stop_compiling(error)
-        return self._backward(micro_batches, self.compiled)
+        except (torch.OutOfMemoryError, torch.distributed.DistError):
+            raise
+        except Exception as error:
+            self._stop_compiling(error)
+        with distributed.repeatable(reduced):
+            return self._backward(micro_batches, False)
 
     def _check_compiled(self, micro_batches: Sequence[Any]) -> None:
         def outcome(backward: Step) -> agreement.Outcome:
-            return {"loss": [backward(micro_batches)["loss"]], "gradient": self.optimizer.gradients()}
+            loss = distributed.total(backward(micro_batches)["loss"])
+            return {"loss": [loss], "gradient": self.optimizer.gradients()}
 
         def rounded_otherwise() -> agreement.Outcome:
             weights = [weight.detach() for weight in self.task.parameters()]
@@ -105,7 +114,7 @@ class Stepper:
                 return outcome(plain)
 
         self.compiled_unchecked, plain = False, partial(self._backward, compiled=False)
-        with distributed.alone():
+        with nullcontext() if self.sharded else distributed.alone():  # shards must take equally many passes
             fast = outcome(self._backward_or_fall_back)
             try:
                 if self.compiled and (cause := agreement.difference(fast, outcome(plain), rounded_otherwise)):

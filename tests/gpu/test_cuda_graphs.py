@@ -7,6 +7,7 @@ import torch
 from gpu_support import build, take_steps
 from support import PRETENDING, needs_gpu
 
+from icvit import compiler
 from icvit.data.loader import stream
 
 pytestmark = needs_gpu
@@ -116,3 +117,42 @@ def test_cuda_graphs_give_way_when_steps_of_several_shapes_fill_the_gpu(sources)
         odd = build(sources[:1], "finetune batch_size=2", "cuda", "fp32")[1]
         take_steps(stepper, odd, 8)
     assert not stepper.graphs.captured
+
+
+@pytest.fixture
+def all_reduces(monkeypatch):
+    """The tensors that this process would exchange with a second one, which has the same values."""
+    seen = []
+    monkeypatch.setattr("icvit.distributed.copy_from_first", lambda tensors: None)
+    monkeypatch.setattr("icvit.distributed.world_size", lambda: 2)
+
+    def all_reduce(values, operation):
+        seen.append(values.mul_(2) if operation == torch.distributed.ReduceOp.SUM else values)
+
+    monkeypatch.setattr(torch.distributed, "all_reduce", all_reduce)
+    return seen
+
+
+def test_cuda_graphs_of_all_shapes_exchange_their_gradients_in_one_buffer(sources, all_reduces):
+    stepper, batches = build(sources[:1], "finetune channelvit", "cuda", "fp32")
+    take_steps(stepper, batches, 8)
+    assert len(stepper.graphs.captured) > 1
+    assert len({values.data_ptr() for values in all_reduces if values.ndim}) == 1
+
+
+def test_a_cuda_process_that_stops_compiling_within_a_step_repeats_no_all_reduce(sources, all_reduces, monkeypatch):
+    """The others would pair them with the wrong ones. Sinkhorn's come before the student runs."""
+
+    def fail(task, inputs):
+        assert not compiler.is_enabled()
+
+    def step(compiled):
+        stepper, batches = build(sources, "pretrain loss.targets=sinkhorn", "cuda", "fp32", compiled)
+        stepper.compiled_unchecked = False
+        stepper.task.register_forward_pre_hook(fail)
+        all_reduces.clear()
+        return take_steps(stepper, batches, 1)[0]["loss"].item(), [values.shape for values in all_reduces]
+
+    with torch.compiler.set_stance("force_eager"):
+        (loss, shapes), (expected_loss, expected_shapes) = step(True), step(False)
+    assert shapes == expected_shapes and loss == pytest.approx(expected_loss, rel=1e-4)

@@ -51,7 +51,7 @@ def without_its_gradient(inputs, weight, bias):
 
 
 @pytest.mark.parametrize(
-    ("layer", "cause"), [(failing, "(no kernel image)"), (without_its_gradient, "(its update differs by")]
+    ("layer", "cause"), [(failing, "(no kernel image)"), (without_its_gradient, "(its gradient differs by")]
 )
 def test_a_compiled_cuda_step_that_fails_or_differs_goes_on_eagerly(sources, monkeypatch, capsys, layer, cause):
     expected = take_steps(*build(sources[:1], "finetune", "cuda", "bf16"), 3)
