@@ -102,8 +102,8 @@ def test_rounding_in_a_cuda_graphs_gradients_is_no_difference(sources, capsys, n
     """Muon makes much of it, where a few images give gradients of low rank."""
     stepper, batches = build(sources, "finetune batch_size=2 model.width=64 model.image_size=4", "cuda", "fp32")
     for weight in stepper.optimizer.parameters.values():
-        errors = (1 + noise * torch.randn(weight.shape)).to(weight.device)
-        weight.register_hook(lambda grad, e=errors: grad * e if torch.cuda.is_current_stream_capturing() else grad)
+        errors = (1 + noise * torch.randn(2, *weight.shape)).to(weight.device)  # the plain step's and the graph's
+        weight.register_hook(lambda grad, e=errors: grad * e[int(torch.cuda.is_current_stream_capturing())])
     for batch in stream(batches, [1, 1], 0, stepper.device):
         stepper(batch, 1)
     assert verdict in capsys.readouterr().err if verdict else stepper.graphs.captured
