@@ -15,7 +15,7 @@ Scalars = dict[str, Tensor]
 Step = Callable[[Any], Scalars]
 
 MAX_GRAPHS = 512  # batches of further shapes are not captured
-CROWDED_SHARE = 0.4  # of the GPU's memory
+CROWDED_SHARE, FULL_SHARE = 0.4, 0.6  # of the GPU's memory
 
 
 class CaptureError(Exception):
@@ -89,6 +89,7 @@ class CudaGraphs:
         self.captured: dict[tuple[Any, ...], CapturedStep] = {}
         self.buffer = torch.empty(0, dtype=torch.uint8, device=device)
         self.previous_end = torch.cuda.Event()
+        self.capacity = torch.cuda.get_device_properties(device).total_memory
 
     def stage(self, batch: Any) -> Any:
         """A copy of the batch in the memory that the graphs read. The methods below are about this batch."""
@@ -109,8 +110,7 @@ class CudaGraphs:
         seen_before = self.shape in self.seen
         self.seen.add(self.shape)
         # A step that is not captured cannot use the graphs' memory. One that fills the GPU gains little from a graph.
-        total = torch.cuda.get_device_properties(self.device).total_memory
-        if len(self.seen) > 1 and torch.cuda.max_memory_allocated(self.device) > CROWDED_SHARE * total:
+        if len(self.seen) > 1 and torch.cuda.max_memory_allocated(self.device) > CROWDED_SHARE * self.capacity:
             self.release()
             return False
         return seen_before and len(self.captured) < MAX_GRAPHS
@@ -121,6 +121,11 @@ class CudaGraphs:
             self.pool = torch.cuda.graph_pool_handle()
         self.captured[self.shape] = CapturedStep(step, self.batch, self.device, self.pool)
         return self.captured[self.shape]
+
+    def make_room(self) -> None:
+        """Before other work, which cannot use the graphs' memory. They are captured again when their batches come."""
+        if torch.cuda.memory_reserved(self.device) > FULL_SHARE * self.capacity:
+            self.release()
 
     def release(self) -> None:
         if self.captured:

@@ -158,6 +158,8 @@ class Stepper:
 
     def with_whole_weights(self, work: Callable[[], dict[str, float]]) -> dict[str, float]:
         """For validation, which calls the task's models directly."""
+        if self.graphs:
+            self.graphs.make_room()
         if not self.sharded:
             return work()
         with torch.no_grad(), parallel.gathered(self.task):

@@ -119,6 +119,16 @@ def test_cuda_graphs_give_way_when_steps_of_several_shapes_fill_the_gpu(sources)
     assert not stepper.graphs.captured
 
 
+@pytest.mark.parametrize("reserved", [2**20, 2**40])
+def test_a_cuda_graph_that_fills_the_gpu_gives_way_to_validation_and_comes_back(sources, reserved):
+    stepper, batches = build(sources[:1], "pretrain", "cuda", "fp32")
+    take_steps(stepper, batches, 2)
+    with mock.patch.object(torch.cuda, "memory_reserved", return_value=reserved):
+        assert stepper.with_whole_weights(lambda: len(stepper.graphs.captured)) == (reserved == 2**20)
+    take_steps(stepper, batches, 1)
+    assert stepper.graphs.captured
+
+
 @pytest.fixture
 def all_reduces(monkeypatch):
     """The tensors that this process would exchange with a second one, which has the same values."""
