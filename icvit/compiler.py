@@ -17,8 +17,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves
 from torch.utils._triton import has_triton
 
-from icvit import distributed
-from icvit.console import say, stderr
+from icvit.console import say, speaks, stderr
 from icvit.errors import require
 
 # On a GPU, compiling takes about a minute and saves a share of every step; below this many FLOP it does not repay.
@@ -76,7 +75,7 @@ def warn_of_fallback(what: str, cause: object, setting: str) -> None:
     while isinstance(cause, Exception) and cause.__cause__:
         cause = cause.__cause__
     reason = str(cause).strip().partition("\n")[0][:300] or type(cause).__name__
-    where = f" in process {distributed.rank()}" if distributed.world_size() > 1 else ""  # one slows all the others
+    where = "" if speaks() else f" in process {os.environ['RANK']}"  # any one slows all the others
     stderr.print(f"Warning: the {what} failed{where} ({reason}). Going on without it, as with {setting}.")
 
 

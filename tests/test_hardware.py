@@ -112,3 +112,9 @@ def test_a_shortage_is_explained_and_a_run_that_saved_nothing_can_start_differen
     pretrain(*MICRO, "batch_size=4", data=data, out=tmp_path)
     with pytest.raises(UserError, match="batch_size: 4 -> 8"):
         pretrain(*MICRO, data=data, out=tmp_path)
+
+
+def test_a_fallback_in_any_process_is_told(monkeypatch, capsys):
+    monkeypatch.setenv("RANK", "3")
+    compiler.warn_of_fallback("CUDA graph", "no memory", "cuda_graph=false")
+    assert "the CUDA graph failed in process 3 (no memory)" in capsys.readouterr().err
