@@ -81,6 +81,20 @@ def test_weights_trained_on_floats_know_their_units_too(tmp_path):
             model.embed(images)
 
 
+def test_values_far_below_a_cameras_offset_are_in_other_units(tmp_path):
+    model = icvit.load(trained_on(tmp_path, images := CAMERA // 8 + 200))
+    for rescaled in (images / 100, np.log1p(images)):
+        with pytest.raises(UserError, match="other units"):
+            model.embed(rescaled)
+
+
+def test_an_empty_field_of_the_training_set_is_in_its_units(tmp_path):
+    images = CAMERA.astype(np.float32)
+    images[0] /= 1000
+    model = icvit.load(trained_on(tmp_path, images), "precision=fp32")
+    np.testing.assert_allclose(model.embed(images[:1]), model.embed(images)[:1], atol=1e-4)
+
+
 def test_dim_bright_blank_and_resized_images_are_in_the_same_units(on_uint16):
     model = icvit.load(on_uint16)
     for images in (CAMERA // 1000, CAMERA * 8, 0 * CAMERA, CAMERA / 7, CAMERA.astype(int), (CAMERA > 2000) * 1.0):
