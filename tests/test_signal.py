@@ -6,6 +6,9 @@ import torch
 from support import BASICS, MICRO, MODEL, pack_arrays
 
 import icvit
+from icvit.data.images import fit_square
+from icvit.data.scaling import standardize
+from icvit.data.shards import Channel
 
 COUNT = 160
 CLASS = np.arange(COUNT) % 2
@@ -118,13 +121,13 @@ def test_finetuning_keeps_levels_unless_they_mislead_on_validation_rows(misleadi
     assert (model.logits(images[in_val]).argmax(dim=1).numpy() == CLASS[in_val]).mean() >= 0.9
 
 
-@pytest.mark.parametrize("hot", [1, 3])
+@pytest.mark.parametrize("hot", [1, 3, 7])
 def test_hot_pixels_hardly_change_an_images_features_or_the_contrast_of_others(hot, tmp_path):
     rng = np.random.default_rng(0)
     clean = np.kron(cells(rng, 1), np.ones((2, 2))).round()
     spoilt = clean.copy()
     for image in spoilt[::5]:
-        image[0, rng.permutation(32)[:hot], rng.permutation(32)[:hot]] = 65535
+        image[0, 2 * rng.permutation(16)[:hot], rng.permutation(32)[:hot]] = 65535
     settings = [*MICRO, "steps=0", "eval_every=0", "model.image_size=32"]
     model = icvit.load(icvit.pretrain(*settings, data=packed(tmp_path / "set", spoilt), out=tmp_path / "run"))
     contrasts = model.prepare(spoilt).std(dim=(2, 3))
@@ -141,3 +144,31 @@ def test_a_disk_at_the_end_of_a_long_image_is_seen_and_stays_round(shape, tmp_pa
     plane = icvit.load(run).prepare([100 + 900 * disk[None]])[0, 0]
     seen = plane > plane.max() / 2
     assert seen.any(dim=0).sum() == seen.any(dim=1).sum() == 6
+
+
+def test_a_short_upright_line_is_no_hot_pixel():
+    planes = np.zeros((2, 32, 32), np.float32)
+    planes[0, 4:8, 5] = planes[1, 5, 4:8] = 100
+    standardize(planes, None, "levels")
+    assert planes[0].max() == planes[1].max() > 1
+
+
+@pytest.mark.parametrize("mean", [0, 300])
+def test_a_cold_pixel_does_not_flatten_a_signed_plane(mean):
+    planes = np.random.default_rng(0).normal(mean, 40, (32, 32)).astype(np.float32)[None].repeat(2, axis=0)
+    planes[1, 3, 3] = -32768
+    levels = standardize(planes, [Channel("vv", mean, 40, -200, 500)] * 2, "levels").levels
+    assert np.abs(planes[0] - planes[1])[4:].max() < 0.05 and np.abs(levels[0] - levels[1]).max() < 0.05
+
+
+def test_one_very_low_pixel_in_a_set_does_not_hide_its_levels():
+    plane = np.random.default_rng(0).gamma(4, 20, (32, 32)).astype(np.float32)
+    channel = Channel("dna", mean=200, std=200, min=-32768, max=1500)
+    dim, bright = standardize(np.stack([plane, 4 * plane]), [channel] * 2, "levels").levels[:, 0]
+    assert bright - dim > 0.5
+
+
+def test_an_image_that_shrinks_to_one_column_keeps_its_rows():
+    ramp = torch.arange(600.0)[:, None].expand(1, 1, 600, 40)
+    column = fit_square(ramp, 20, "pad", "bicubic").sum(dim=3).flatten()
+    torch.testing.assert_close(column[2:-2], 30 * torch.arange(2, 18) + 14.5)

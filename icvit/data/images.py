@@ -34,6 +34,8 @@ def fit_square(images: Tensor, size: int, fit: Fit, interpolation: Interpolation
     shape = list(images.shape[-2:])
     whole = max(shape) if fit == "pad" else min(shape)
     resized = [size, size] if fit == "squeeze" else [max(1, size * side // whole) for side in shape]
+    if resized[1] == 1 < resized[0]:  # torch's antialiasing fills a single column with its first value
+        return fit_square(images.mT, size, fit, interpolation).mT
     if resized != shape:
         images = F.interpolate(images, resized, mode=interpolation, antialias=True)
     top, left = (round((size - side) / 2) for side in resized)  # a negative margin crops

@@ -16,7 +16,8 @@ Normalization = Literal["levels", "exposure", "dataset", "per-image"]
 LEVELS = 4  # of a plane: its mean, its centre's mean, their ratio, and its standard deviation
 CENTRE = 4  # the centre is this many times smaller a side: a crop has its object there, among neighbours
 LEAST_CONTRAST = 0.25  # of a scaled plane that is not flat
-HOT_ROWS = 4  # a value that so many rows reach, and one more in 32, is no hot pixel
+HOT_ROWS = 4  # a value that so many rows in a run reach is no hot pixel; scattered rows need one more in 32
+TOWERING = 10  # lone pixels so many times as bright as any structure are hot, however many they are
 ROUNDING = 1e-5  # of a mean in float32; a smaller deviation is none
 LEAST_SQUARES = 1e-20  # a smaller sum has lost digits in float32
 
@@ -88,7 +89,7 @@ def _split_off_levels(planes: np.ndarray, channels: Sequence[Channel] | None) ->
     if not np.isfinite(means).all():
         missing = ~np.isfinite(planes)
         planes[missing] = np.nan
-    if _clip_hot_pixels(planes) or missing is not None:
+    if _clip_hot_pixels(planes) | _clip_cold_pixels(planes) or missing is not None:
         means = _means(planes, missing)
     means = means.astype(np.float32)
     planes -= means[:, None, None]
@@ -118,7 +119,7 @@ def _levels(
     that takes them below 0. So it also holds for empty planes and signed values.
     """
     usual = np.clip(mean, -3 * std, 3 * std)  # the rest is an offset, such as a camera's, which would hide all ratios
-    unit = np.maximum(np.hypot(usual, std) / 100, -least / 10)
+    unit = np.maximum(np.hypot(usual, std) / 100, np.minimum(-least / 10, std))  # the least may be an outlier
     unit = np.where(std > 0, unit, np.inf)  # a constant channel has no scale
     whole, centre = np.arcsinh((np.stack([means, central]) - (mean - usual)) / unit) - np.arcsinh(usual / unit)
     return np.column_stack([whole, centre, centre - whole, np.arcsinh(stds / unit) - np.arcsinh(std / unit)])
@@ -127,17 +128,34 @@ def _levels(
 def _clip_hot_pixels(planes: np.ndarray) -> bool:
     """Clip lone pixels that stand further above a plane's brightest structure than that does above its darkest row.
 
-    A structure is two pixels side by side, or a value that several rows reach. Returns whether any were clipped.
+    A structure is two pixels side by side, or a value that several rows in a run reach. Scattered rows count too, as
+    in sparse counts, unless they tower over those. Pixels that tower become as the darkest row.
+    Returns whether any were clipped.
     """
     peaks = np.fmax.reduce(planes, axis=2)  # (C, H)
     darkest = np.fmin.reduce(peaks, axis=1)
-    peaks, each = np.fmax(peaks, darkest[:, None]), np.arange(len(planes))[:, None]  # a row may be all missing
-    brightest = peaks.argsort()[:, -(HOT_ROWS + planes.shape[1] // 32) :]  # only these rows can hold any
-    rows = planes[each, brightest]
-    pairs = np.fmax.reduce(np.minimum(rows[..., 1:], rows[..., :-1]), axis=(1, 2), initial=-np.inf)
-    limits = (2 * np.fmax(peaks[each[:, 0], brightest[:, 0]], pairs) - darkest)[:, None, None]
-    planes[each, brightest] = np.minimum(rows, limits)
-    return bool((rows > limits).any())
+    peaks, height = np.fmax(peaks, darkest[:, None]), planes.shape[1]  # a row may be all missing
+    run = min(HOT_ROWS, height)
+    joined = np.min([peaks[:, n : height - run + 1 + n] for n in range(run)], axis=0).max(axis=1)
+    scattered = np.sort(peaks)[:, -min(HOT_ROWS + height // 32, height)]
+    floors = np.where(scattered > TOWERING * joined, joined, np.fmax(joined, scattered))
+    plane, row = np.nonzero(peaks > floors[:, None])  # only these rows can hold a brighter pair, or a hot pixel
+    rows = planes[plane, row]
+    np.fmax.at(joined, plane, np.fmax.reduce(np.minimum(rows[:, 1:], rows[:, :-1]), axis=1, initial=-np.inf))
+    towers = (joined > 0) & (scattered > TOWERING * joined)
+    top, darkest = np.where(towers, joined, np.fmax(joined, scattered))[plane, None], darkest[plane, None]
+    hot = rows > 2 * top - darkest
+    planes[plane, row] = np.where(hot, np.where(rows > TOWERING * abs(top), darkest, 2 * top - darkest), rows)
+    return bool(hot.any())
+
+
+def _clip_cold_pixels(planes: np.ndarray) -> bool:
+    """The same upside down, in planes that have negative values."""
+    signed = np.flatnonzero(np.fmin.reduce(planes, axis=(1, 2)) < 0)
+    negated = -planes[signed]
+    if clipped := len(signed) > 0 and _clip_hot_pixels(negated):
+        planes[signed] = -negated
+    return clipped
 
 
 def _centre(side: int) -> slice:

@@ -1,6 +1,6 @@
 """The code in a model card: icvit's preprocessing and features, for people who have NumPy and not icvit."""
 
-from icvit.data.scaling import CENTRE, HOT_ROWS, LEAST_CONTRAST, ROUNDING
+from icvit.data.scaling import CENTRE, HOT_ROWS, LEAST_CONTRAST, ROUNDING, TOWERING
 from icvit.models.levels import HIGHEST_FREQUENCY
 from icvit.weights.description import Description
 from icvit.weights.sidecar import SIDECAR
@@ -16,12 +16,20 @@ own = numpy.sqrt(numpy.nanmean(pixels**2, (2, 3), keepdims=True))
 pixels *= numpy.hypot(mean, std) / numpy.where(own > 0, own, 1)"""
 Z_SCORES = "images = numpy.nan_to_num((pixels - mean) / numpy.where(std > 0, std, 1)).astype(numpy.float32)"
 LEVELS = f"""\
-# Clip hot pixels.
-peaks = numpy.fmax.reduce(pixels, axis=3)
-darkest = numpy.fmin.reduce(peaks, axis=2, keepdims=True)
-top = numpy.sort(numpy.fmax(peaks, darkest))[..., -({HOT_ROWS} + height // 32) :][..., :1]
-pairs = numpy.fmax.reduce(numpy.minimum(pixels[..., 1:], pixels[..., :-1]), axis=(2, 3))[..., None]
-pixels = numpy.minimum(pixels, (2 * numpy.fmax(top, pairs) - darkest)[..., None])
+# Clip hot pixels and, in planes that have negative values, cold ones.
+for sign in (1, -1):
+    values = sign * pixels
+    peaks = numpy.fmax.reduce(values, axis=3, keepdims=True)
+    darkest = numpy.fmin.reduce(peaks, axis=2, keepdims=True)
+    peaks = numpy.fmax(peaks, darkest)
+    runs = numpy.lib.stride_tricks.sliding_window_view(peaks, min({HOT_ROWS}, height), axis=2).min(axis=4)
+    pairs = numpy.minimum(values[..., 1:], values[..., :-1])
+    pairs = numpy.fmax.reduce(pairs, axis=(2, 3), keepdims=True, initial=-numpy.inf)
+    joined = numpy.fmax(runs.max(axis=2, keepdims=True), pairs)
+    scattered = numpy.sort(peaks, axis=2)[:, :, -({HOT_ROWS} + height // 32) :][:, :, :1]
+    top = numpy.where((joined > 0) & (scattered > {TOWERING} * joined), joined, numpy.fmax(joined, scattered))
+    hot = (values > 2 * top - darkest) & ((sign > 0) | (peaks > 0).any(axis=2, keepdims=True))
+    pixels = numpy.where(hot, sign * numpy.where(values > {TOWERING} * abs(top), darkest, 2 * top - darkest), pixels)
 
 # Bring each plane to a normal contrast.
 own, spread = numpy.nanmean(pixels, (2, 3), keepdims=True), numpy.nanstd(pixels, (2, 3), keepdims=True)
@@ -31,7 +39,8 @@ images = numpy.nan_to_num(images).astype(numpy.float32)
 
 # Its levels: the means of the plane and of its centre, their ratio, and its deviation.
 usual = numpy.clip(mean, -3 * std, 3 * std)
-unit = numpy.where(std > 0, numpy.maximum(numpy.hypot(usual, std) / 100, -least / 10), numpy.inf)
+unit = numpy.maximum(numpy.hypot(usual, std) / 100, numpy.minimum(-least / 10, std))
+unit = numpy.where(std > 0, unit, numpy.inf)
 y, x = ((side - max(1, side // {CENTRE})) // 2 for side in (height, width))
 centre = numpy.nanmean(pixels[..., y : height - y, x : width - x], (2, 3), keepdims=True)
 centre = numpy.where(numpy.isnan(centre), own, centre)

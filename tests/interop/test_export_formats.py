@@ -56,6 +56,7 @@ def test_every_kind_of_backbone_survives(library, settings, backbone_with, raw, 
     ("settings", "shape"),
     [
         ([], (40, 27)),
+        ([], (200, 12)),
         (["channels.mode=fused"], (9, 14)),
         (["data.normalize=exposure", "data.fit=crop"], (21, 38)),
         (["data.normalize=per-image"], (16, 16)),
@@ -66,6 +67,7 @@ def test_the_cards_code_gives_the_features_of_awkward_images(settings, shape, da
     run = icvit.pretrain(*MICRO, "steps=0", *settings, data=data[:1], out=tmp_path / "run")
     raw = np.random.default_rng(0).gamma(4, 20, (4, 3, *shape)).astype(np.float32)
     raw[0, 0, 5, 5], raw[1, 1, :3], raw[2, 2], raw[3, 0, 2:-2], raw[3, 1] = 65535, np.nan, 0, np.nan, raw[3, 1] + 3000
+    raw[0, 1, ::3, 2], raw[0, 2, 2:6, 3], raw[1, 0, 4, 4], raw[1, 2, 1, 1] = 65535, 5000, -32768, 900
     card = follow_card(icvit.export(run, out=tmp_path / "out", format="timm"), raw)
     np.testing.assert_allclose(card["features"], icvit.load(run, "precision=fp32").embed(raw), atol=2e-4)
 
