@@ -43,17 +43,21 @@ def test_cuda_graphs_take_the_same_steps(sources, recipe, precision):
 
 
 @only_pretending
-@pytest.mark.parametrize("recipe", RECIPES)
-def test_a_captured_cuda_step_is_a_few_launches_and_no_wait(sources, recipe):
+@pytest.mark.parametrize(("recipe", "processes"), [*((recipe, 1) for recipe in RECIPES), (RECIPES[0], 2)])
+def test_a_captured_cuda_step_is_a_few_launches_and_no_wait(sources, monkeypatch, recipe, processes):
     from bench.simulation.pretend_gpu import counts
 
+    monkeypatch.setattr("icvit.distributed.world_size", lambda: processes)
+    monkeypatch.setattr(torch.distributed, "broadcast", lambda *_: None)
+    monkeypatch.setattr(torch.distributed, "all_reduce", lambda *_: counts.update(["launches", "all-reduces"]))
     stepper, batches = build(sources, recipe, "cuda", "bf16")
     steps = stream(batches, [1] * 3, 0, stepper.device)
     for _ in range(2):
         stepper(next(steps), 1)
     counts.clear()
     stepper(next(steps), 1)
-    assert counts["replays"] == 1 and counts["waits"] == 0 and counts["launches"] <= 20
+    assert counts["replays"] == 1 + counts["all-reduces"] and counts["waits"] == 0
+    assert counts["launches"] <= (12 if processes == 1 else 32)
 
 
 def test_a_cuda_step_that_cannot_be_captured_goes_on_without_a_graph(sources, capsys):
