@@ -38,6 +38,12 @@ def brighter_above_a_cameras_offset(rng):
     return one_channel_brighter(rng)[0] / 4 + 5000, "uint16"
 
 
+def more_counts_among_hot_pixels(rng):
+    images = rng.poisson(one_channel_brighter(rng)[0] / 200)
+    images[::5, :, 3, 3] = 65535
+    return images, "uint16"
+
+
 def stronger_around_zero(rng):
     images = rng.normal(0, 1e-3, (COUNT, 2, 16, 16))
     images[CLASS == 1, 1] *= 4
@@ -58,7 +64,13 @@ def accuracy(protocol, weights, data):
 
 @pytest.fixture(
     scope="module",
-    params=[one_channel_brighter, brighter_above_a_cameras_offset, stronger_around_zero, different_at_one_end],
+    params=[
+        one_channel_brighter,
+        brighter_above_a_cameras_offset,
+        more_counts_among_hot_pixels,
+        stronger_around_zero,
+        different_at_one_end,
+    ],
 )
 def labelled(request, tmp_path_factory):
     return packed(tmp_path_factory.mktemp("signal") / "set", *request.param(np.random.default_rng(0)))

@@ -18,6 +18,7 @@ CENTRE = 4  # the centre is this many times smaller a side: a crop has its objec
 LEAST_CONTRAST = 0.25  # of a scaled plane that is not flat
 HOT_ROWS = 4  # a value that so many rows in a run reach is no hot pixel; scattered rows need one more in 32
 TOWERING = 10  # lone pixels so many times as bright as any structure are hot, however many they are
+INFLATED_STD = 25  # stands in for a deviation that hot pixels gave; levels then resolve a quarter of a count
 ROUNDING = 1e-5  # of a mean in float32; a smaller deviation is none
 LEAST_SQUARES = 1e-20  # a smaller sum has lost digits in float32
 
@@ -103,11 +104,20 @@ def _split_off_levels(planes: np.ndarray, channels: Sequence[Channel] | None) ->
     flat = stds <= ROUNDING * abs(means) + np.finfo(np.float32).tiny
     divisors = np.where(flat, np.maximum(abs(means), 1), divisors)
     planes *= (1 / divisors).astype(np.float32)[:, None, None]
-    usual = np.array([(c.mean, c.std, c.min) for c in channels]).T if channels else (means, stds, means - 3 * stds)
+    usual = np.array([_usual(c) for c in channels]).T if channels else (means, stds, means - 3 * stds)
     levels = _levels(means, central, stds, *usual)
     if missing is not None:
         levels[missing.all(axis=(1, 2))] = 0
     return means, divisors, levels
+
+
+def _usual(channel: Channel) -> tuple[float, float, float]:
+    """Its mean, deviation and least value. Where rare pixels near the greatest value make up most of the mean, they
+    are likely hot, and the first two are scaled down so that low counts still differ in level."""
+    mean, std = channel.mean, channel.std
+    inflated = channel.min >= 0 and channel.max > 3 * std and std**2 > mean * channel.max / 2
+    shrink = max(std / INFLATED_STD, 1) if inflated else 1
+    return mean / shrink, std / shrink, channel.min
 
 
 def _levels(

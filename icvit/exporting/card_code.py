@@ -1,6 +1,6 @@
 """The code in a model card: icvit's preprocessing and features, for people who have NumPy and not icvit."""
 
-from icvit.data.scaling import CENTRE, HOT_ROWS, LEAST_CONTRAST, ROUNDING, TOWERING
+from icvit.data.scaling import CENTRE, HOT_ROWS, INFLATED_STD, LEAST_CONTRAST, ROUNDING, TOWERING
 from icvit.models.levels import HIGHEST_FREQUENCY
 from icvit.weights.description import Description
 from icvit.weights.sidecar import SIDECAR
@@ -9,7 +9,8 @@ PER_IMAGE = 'stats="per-image"'
 BY_DATASET = f"""\
 source = json.loads(pathlib.Path(FOLDER, "{SIDECAR}").read_bytes())["description"]["sources"][0]
 pixels[pixels == source.get("nodata")] = numpy.nan
-mean, std, least = numpy.array([[c["mean"], c["std"], c["min"]] for c in source["channels"]]).T[..., None, None]"""
+statistics = [[c["mean"], c["std"], c["min"], c["max"]] for c in source["channels"]]
+mean, std, least, most = numpy.array(statistics).T[..., None, None]"""
 BY_OWN = "mean, std = numpy.nanmean(pixels, {axes}, keepdims=True), numpy.nanstd(pixels, {axes}, keepdims=True)"
 EQUAL_EXPOSURE = """\
 own = numpy.sqrt(numpy.nanmean(pixels**2, (2, 3), keepdims=True))
@@ -38,6 +39,9 @@ images = (pixels - own) / numpy.where(spread > {ROUNDING} * abs(own), divisor, n
 images = numpy.nan_to_num(images).astype(numpy.float32)
 
 # Its levels: the means of the plane and of its centre, their ratio, and its deviation.
+inflated = (least >= 0) & (most > 3 * std) & (std**2 > mean * most / 2)  # by hot pixels
+shrink = numpy.where(inflated, numpy.maximum(std / {INFLATED_STD}, 1), 1)
+mean, std = mean / shrink, std / shrink
 usual = numpy.clip(mean, -3 * std, 3 * std)
 unit = numpy.maximum(numpy.hypot(usual, std) / 100, numpy.minimum(-least / 10, std))
 unit = numpy.where(std > 0, unit, numpy.inf)

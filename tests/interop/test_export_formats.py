@@ -6,7 +6,7 @@ import numpy as np
 import onnxruntime
 import pytest
 import torch
-from support import MICRO, ROOT, pack_stripes
+from support import MICRO, ROOT, pack_arrays, pack_stripes
 
 import icvit
 from icvit.errors import UserError
@@ -136,3 +136,11 @@ def test_what_a_library_cannot_hold_is_refused(dcvit, backbone_with, tmp_path):
     with pytest.raises(UserError, match="epsilon"):
         icvit.export(backbone_with(norm_eps=1e-12), out=tmp_path / "out", format="timm")
     assert not (tmp_path / "out").exists()
+
+
+def test_the_cards_code_allows_for_statistics_that_hot_pixels_inflated(tmp_path):
+    raw = np.random.default_rng(0).poisson(2, (8, 1, 16, 16)).astype(np.uint16)
+    raw[::4, 0, 3, 3] = 65535
+    run = icvit.pretrain(*MICRO, "steps=0", data=pack_arrays(tmp_path / "set", raw).address, out=tmp_path / "run")
+    card = follow_card(icvit.export(run, out=tmp_path / "out", format="timm"), raw)
+    np.testing.assert_allclose(card["levels"], icvit.load(run).levels(raw), atol=1e-4)
