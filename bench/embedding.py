@@ -3,10 +3,11 @@
 Each contender embeds a small and a large set. The difference gives its steady speed, and the rest is start-up.
 """
 
+from icvit.commands.train import pretrain
+
 from bench.harness import ICVIT, ON_GPU, REHEARSING, Contender, Result, compare, race, script
 from bench.inputs import images_and_shards
-from icvit.jobs.export import export
-from icvit.jobs.pretrain import pretrain
+from icvit.commands.export import export
 from icvit.models.config import ViTConfig
 
 CHANNELS = 4

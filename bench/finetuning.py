@@ -8,7 +8,7 @@ from functools import partial
 from bench.harness import ICVIT, ON_GPU, REHEARSING, Contender, Result, race_training, script, through_api
 from bench.inputs import images_and_shards
 from icvit import config as configs
-from icvit.tasks.supervised_config import FinetuneConfig
+from icvit.methods.supervised.config import FinetuneConfig
 
 BATCH_SIZE, STEPS, LOG_EVERY = (1, 3, 1) if REHEARSING else (32, 50, 10) if ON_GPU else (2, 7, 1)
 SETTINGS = [

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from icvit.jobs.shards import shards
+from icvit.commands.shards import shards
 
 DISTINCT_IMAGES = 16  # the others are links to these, so every contender reads from the page cache
 

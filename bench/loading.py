@@ -22,16 +22,18 @@ SAMPLES, SOURCES, CHANNELS, SECONDS = 10_000_000, 75, 5, 25
 
 def rate(folder: Path) -> Result:
     """A worker's whole job for a ViT-S/16: read, check, decode and scale planes; draw crops, masks and paths."""
+    from icvit.commands.train import dry_run
+
     from bench.inputs import images_and_shards
-    from icvit.jobs.pretrain import Pretraining, rehearse
+    from icvit.methods.dino.method import Dino
 
     makers = {}
     for channels in (3, 40):
         # Equally many bytes, or the smaller set would be read from the processor's cache.
         _, data = images_and_shards(folder / str(channels), 6000 // channels, (channels, 224, 224))
         for scaling in ("levels", "exposure", "dataset", "per-image"):
-            request = rehearse("vit-s16", "batch_size=128", f"data.normalize={scaling}", data=data, out=folder / "run")
-            job = Pretraining(request.config, request.sources, None, torch.device("cpu"))
+            request = dry_run("vit-s16", "batch_size=128", f"data.normalize={scaling}", data=data, out=folder / "run")
+            job = Dino(request.config, request.sources, None, torch.device("cpu"))
             makers[f"{channels} channels, {scaling}"] = job.batches
     seconds = {name: [] for name in makers}
     for step in range(20):
@@ -47,14 +49,16 @@ def rate(folder: Path) -> Result:
 
 def large_planes(folder: Path) -> Result:
     """One worker's whole job, with its copy to shared memory; and as many workers as training has, up to the device."""
+    from icvit.commands.train import dry_run
+
     from bench.inputs import images_and_shards
     from icvit import hardware
     from icvit.data.loader import stream
-    from icvit.jobs.pretrain import pretraining_batches, rehearse
+    from icvit.methods.dino.method import pretraining_batches
 
     batch_size = 4 if REHEARSING else 256
     _, data = images_and_shards(folder, 2 * batch_size, (1, 1080, 1080))
-    request = rehearse("vit-s16", f"batch_size={batch_size}", data=data, out=folder / "run")
+    request = dry_run("vit-s16", f"batch_size={batch_size}", data=data, out=folder / "run")
     make, seconds = pretraining_batches(request.config, request.sources, np.ones(1)), []
     for step in range(5):
         started = time.process_time()
@@ -71,7 +75,7 @@ def large_planes(folder: Path) -> Result:
 
 def build(folder: Path, samples: int, sources: int, channels: int) -> None:
     """Full-size manifests and indexes. All shards are links to two small files, so no disk is measured."""
-    from icvit.jobs.shards import shards
+    from icvit.commands.shards import shards
 
     (folder / "raw").mkdir()
     for number, image in enumerate(np.random.default_rng(0).integers(0, 4096, (SHARD_SAMPLES, channels, SIDE, SIDE))):
@@ -97,9 +101,9 @@ def measure(folder: str, step: int, seconds: float) -> dict[str, float]:
     from icvit import config as configs
     from icvit.data.loader import stream
     from icvit.data.order import source_shares
-    from icvit.jobs.pretrain import pretraining_batches
-    from icvit.jobs.sources import open_sources
-    from icvit.tasks.distillation_config import PretrainConfig
+    from icvit.methods.dino.config import PretrainConfig
+    from icvit.methods.dino.method import pretraining_batches
+    from icvit.packing.sources import open_sources
 
     sources, config = open_sources([folder]), configs.load(PretrainConfig, SETTINGS)
     samples = sum(source.count("train") for source in sources)

@@ -19,7 +19,7 @@ from bench.harness import (
 )
 from bench.inputs import images_and_shards
 from icvit import config as configs
-from icvit.tasks.distillation_config import PretrainConfig
+from icvit.methods.dino.config import PretrainConfig
 
 CPU_TARGET = "1.5 times the peer, or 0.7 of the matrix rate; 0.6 of its memory"
 

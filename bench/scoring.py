@@ -14,19 +14,19 @@ import torch
 
 from bench.harness import Result
 from icvit import hardware
-from icvit.data.packing.benchmarks.chammi import METADATA, PARTS
+from icvit.commands.chammi import evaluate_chammi
 from icvit.evaluation import chammi, chammi_files
 from icvit.evaluation.config import EvalConfig, KnnConfig, LinearConfig
 from icvit.evaluation.knn import knn_predict
+from icvit.evaluation.knn_subsets import knn_on_subsets, logits_on_subsets
 from icvit.evaluation.linear import Probes
 from icvit.evaluation.partitions import Partition
-from icvit.evaluation.subset_passes import knn_on_subsets, logits_on_subsets
 from icvit.evaluation.subsets import choose_subsets
-from icvit.jobs.chammi import evaluate_chammi
 from icvit.models.channel_vit import ChannelViT, ChannelViTConfig, EncoderConfig
 from icvit.models.config import ViTConfig
 from icvit.models.pooling import PoolingConfig
 from icvit.models.vit import ViT
+from icvit.packing.benchmarks.chammi import METADATA, PARTS
 
 CPU = torch.device("cpu")
 WIDTH = 384
@@ -91,7 +91,7 @@ def contend(name, folder):
         return answer(lambda: evaluate_chammi(data=[folder], features=folder))
     hardware.keep_freed_memory()  # as every command does
     classifier = faiss_classifier if name == "faiss" else chammi.CLASSIFIERS["knn"]
-    sources = [chammi.Tasks.of(part, chammi_files.read_metadata(folder, part)) for part in PARTS]
+    sources = [chammi.ChammiTasks.of(part, chammi_files.read_metadata(folder, part)) for part in PARTS]
     features = [chammi_files.read_features(folder / part / chammi_files.FEATURES) for part in PARTS]
 
     def predict():
@@ -107,7 +107,7 @@ def in_float64(folder, places):
     """The predictions at some `places` among those of all tasks. Near ties are beyond a float32 product."""
     predictions, start = [], 0
     for name in PARTS:
-        tasks = chammi.Tasks.of(name, chammi_files.read_metadata(folder, name))
+        tasks = chammi.ChammiTasks.of(name, chammi_files.read_metadata(folder, name))
         rows = np.concatenate(list(tasks.scored.values()))
         mine = places[(start <= places) & (places < start + len(rows))] - start
         unit = torch.nn.functional.normalize(chammi_files.read_features(folder / name / chammi_files.FEATURES).double())

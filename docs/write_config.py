@@ -10,12 +10,14 @@ from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
 
-from icvit.evaluation.config import EmbedConfig, EvalConfig
+from icvit.inference.config import EmbedConfig
+
+from icvit.evaluation.config import EvalConfig
 from icvit.launch.site import Site
+from icvit.methods import adaptive
+from icvit.methods.dino.config import PretrainConfig
+from icvit.methods.supervised.config import FinetuneConfig
 from icvit.models.config import ViTConfig
-from icvit.tasks import adaptive
-from icvit.tasks.distillation_config import PretrainConfig
-from icvit.tasks.supervised_config import FinetuneConfig
 
 PAGE = Path(__file__).with_name("config.md")
 OPENING = """\

@@ -11,17 +11,17 @@ if TYPE_CHECKING:
     from icvit.api.model import Model as Model
     from icvit.api.model import load as load
     from icvit.api.transformer import Embedder as Embedder
+    from icvit.commands.chammi import evaluate_chammi as evaluate_chammi
+    from icvit.commands.demo import demo as demo
+    from icvit.commands.embed import embed as embed
+    from icvit.commands.evaluate import evaluate as evaluate
+    from icvit.commands.export import export as export
+    from icvit.commands.inspect import inspect as inspect
+    from icvit.commands.report import report as report
+    from icvit.commands.shards import shards as shards
+    from icvit.commands.train import finetune as finetune
+    from icvit.commands.train import pretrain as pretrain
     from icvit.errors import UserError as UserError
-    from icvit.jobs.chammi import evaluate_chammi as evaluate_chammi
-    from icvit.jobs.demo import demo as demo
-    from icvit.jobs.embed import embed as embed
-    from icvit.jobs.evaluate import evaluate as evaluate
-    from icvit.jobs.export import export as export
-    from icvit.jobs.finetune import finetune as finetune
-    from icvit.jobs.inspect import inspect as inspect
-    from icvit.jobs.pretrain import pretrain as pretrain
-    from icvit.jobs.report import report as report
-    from icvit.jobs.shards import shards as shards
 
 __version__ = "0.1.0"
 

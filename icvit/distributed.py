@@ -167,7 +167,7 @@ def _reduced(values: Tensor, operation: Any) -> Tensor:
     return values
 
 
-def total(values: Tensor) -> Tensor:
+def all_sum(values: Tensor) -> Tensor:
     """The sum over processes."""
     return _reduced(values, dist.ReduceOp.SUM)
 
@@ -177,7 +177,7 @@ def logsumexp(values: Tensor) -> Tensor:
     if world_size() == 1:
         return values
     peak = _reduced(values, dist.ReduceOp.MAX)
-    return total((values - peak).exp()).log() + peak
+    return all_sum((values - peak).exp()).log() + peak
 
 
 def average(tensors: list[Tensor], room: Tensor) -> None:
@@ -202,7 +202,7 @@ def concatenate(rows: Tensor) -> Tensor:
         return rows
     counts = torch.zeros(world_size(), dtype=torch.int64, device=rows.device)
     counts[rank()] = len(rows)
-    lengths = total(counts).tolist()
+    lengths = all_sum(counts).tolist()
     padded = rows.new_zeros(max(lengths), *rows.shape[1:])
     padded[: len(rows)] = rows
     parts = [torch.empty_like(padded) for _ in lengths]

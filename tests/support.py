@@ -14,8 +14,8 @@ import pytest
 import torch
 
 from icvit import tensorfile
-from icvit.jobs.shards import shards
-from icvit.training.run import Run
+from icvit.commands.shards import shards
+from icvit.runs.run import Run
 
 ROOT = Path(__file__).parent.parent
 REAL_DATA = ROOT.parent / "shared" / "data"

@@ -4,7 +4,7 @@ import pytest
 
 from icvit import config as configs
 from icvit.errors import UserError
-from icvit.tasks.distillation_config import PretrainConfig
+from icvit.methods.dino.config import PretrainConfig
 
 
 @dataclass

@@ -20,15 +20,16 @@ from unittest import mock
 import numpy as np
 import pytest
 import tifffile
+from icvit.inference.config import EmbedConfig
 from support import BASICS, MICRO, MODEL, ROOT
 
 import icvit
 from icvit import config as configs
 from icvit.cli import program
-from icvit.evaluation.config import EmbedConfig, EvalConfig
+from icvit.evaluation.config import EvalConfig
 from icvit.launch.site import load_site
-from icvit.tasks.distillation_config import PretrainConfig
-from icvit.tasks.supervised_config import FinetuneConfig
+from icvit.methods.dino.config import PretrainConfig
+from icvit.methods.supervised.config import FinetuneConfig
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 STAGE_FOLDERS = ("shards", "pretrain", "finetune", "eval", "launch")

@@ -7,12 +7,12 @@ import sysconfig
 import numpy as np
 import pytest
 import torch
+from icvit.commands.train import pretrain
 from support import MICRO, assert_same_tensors, final_tensors
 
 from icvit import compiler, hardware, memory
 from icvit.errors import UserError
-from icvit.jobs.pretrain import pretrain
-from icvit.training.stepper import Stepper
+from icvit.training.trainer import Trainer
 
 CPU, GPU = torch.device("cpu"), torch.device("cuda")
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
@@ -107,7 +107,7 @@ def test_a_run_accumulates_to_fit_and_learns_the_same(data, tmp_path, monkeypatc
 
 def test_a_shortage_is_explained_and_a_run_that_saved_nothing_can_start_differently(data, tmp_path, monkeypatch):
     with monkeypatch.context() as patch, pytest.raises(UserError, match=r"run out of memory.*accumulate"):
-        patch.setattr(Stepper, "__call__", lambda *_: torch.empty(2**60, dtype=torch.uint8))
+        patch.setattr(Trainer, "__call__", lambda *_: torch.empty(2**60, dtype=torch.uint8))
         pretrain(*MICRO, data=data, out=tmp_path)
     pretrain(*MICRO, "batch_size=4", data=data, out=tmp_path)
     with pytest.raises(UserError, match="batch_size: 4 -> 8"):

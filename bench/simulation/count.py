@@ -21,22 +21,23 @@ PEER_BATCH_SIZE = 256
 def icvit(steps, command, data, *settings):
     """A model on the host, its batches, and what makes its step once it is on the GPU."""
     from icvit.console import hushed
-    from icvit.jobs import finetune, pretrain
-    from icvit.training.stepper import Stepper
+    from icvit.methods.dino import method as pretrain
+    from icvit.methods.supervised import method as finetune
+    from icvit.training.trainer import Trainer
 
-    module, job_type = (pretrain, pretrain.Pretraining) if command == "pretrain" else (finetune, finetune.Finetuning)
+    module, job_type = (pretrain, pretrain.Dino) if command == "pretrain" else (finetune, finetune.Supervised)
     with hushed(), tempfile.TemporaryDirectory() as out:
-        request = module.rehearse(*settings, "cuda_graph=false", data=data.split(","), out=out)
+        request = module.dry_run(*settings, "cuda_graph=false", data=data.split(","), out=out)
         job = job_type(request.config, request.sources, None, CPU)
 
     def make_step(census):
-        job.task.to = lambda *_: job.task  # tensors without data cannot be moved again
-        stepper = Stepper(job.task, request.config, GPU, request.config.compile != "false")
-        stepper.compiled_unchecked = False  # that check needs values, and a failure here should show its traceback
-        stepper._stop_compiling = _raise
-        return lambda batch: stepper(batch, 1)
+        job.objective.to = lambda *_: job.objective  # tensors without data cannot be moved again
+        trainer = Trainer(job.objective, request.config, GPU, request.config.compile != "false")
+        trainer.compiled_unchecked = False  # that check needs values, and a failure here should show its traceback
+        trainer._stop_compiling = _raise
+        return lambda batch: trainer(batch, 1)
 
-    return job.task, [job.batches(step) for step in range(steps)], make_step
+    return job.objective, [job.batches(step) for step in range(steps)], make_step
 
 
 def _raise(error):

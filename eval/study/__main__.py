@@ -19,7 +19,7 @@ from eval.study import measure, page, plan
 from icvit import hardware
 from icvit.console import hushed, say
 from icvit.files import write_text
-from icvit.jobs.sources import open_sources
+from icvit.packing.sources import open_sources
 
 
 def remembered(run, function, *arguments):

@@ -15,9 +15,9 @@ from icvit import config as configs
 from icvit.data.shards import Source
 from icvit.evaluation.config import KnnConfig
 from icvit.evaluation.knn import knn_predict
-from icvit.tasks.distillation_config import PretrainConfig
-from icvit.tasks.supervised_config import FinetuneConfig
-from icvit.training.run import Run
+from icvit.methods.dino.config import PretrainConfig
+from icvit.methods.supervised.config import FinetuneConfig
+from icvit.runs.run import Run
 
 MOST_FOLDS = 4
 EAGER = [] if torch.cuda.is_available() else ["compile=false"]  # so that a machine's compiler changes no figure

@@ -34,7 +34,7 @@ FEATURES = {  # of DEFAULT
     "cls of 4 blocks and mean patch": ["features.blocks=4"],
 }
 
-# Finetuning, on each set alone. The first architecture's validation scores choose a rate for each start.
+# Supervised, on each set alone. The first architecture's validation scores choose a rate for each start.
 SHORT_FINETUNING, LONG_FINETUNING = ["steps=300", "eval_every=60"], ["steps=3000", "keep=last", "eval_every=0"]
 RATES = (1e-3, 3e-3)
 MASKED = ["chamaevit", "dcvit", "masking.ratio=0.5", "masking.patch_chance=1", "masking.channel_chance=0"]

@@ -16,13 +16,13 @@ from icvit.data.shards import Source
 from icvit.errors import require
 
 
-class Sample(TypedDict):
+class Item(TypedDict):
     image: Tensor  # (C, H, W) float32 in stored units, with NaN for missing pixels
     label: int  # the place in the dataset's `classes`, or -1
     id: str
 
 
-class ShardDataset(Dataset[Sample]):
+class ShardDataset(Dataset[Item]):
     """The samples of one shard folder, in the order of its listing. `rows` is their index, with the user's columns."""
 
     def __init__(
@@ -52,7 +52,7 @@ class ShardDataset(Dataset[Sample]):
     def __len__(self) -> int:
         return len(self.rows)
 
-    def __getitem__(self, index: int) -> Sample:
+    def __getitem__(self, index: int) -> Item:
         shard, slot, name = (self.rows[column][int(index)].as_py() for column in ("shard", "slot", "id"))
         image = torch.from_numpy(self.source.read_valid(shard, slot, self._indices))
         return {"image": image, "label": int(self._numbers[index]), "id": name}

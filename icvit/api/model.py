@@ -14,8 +14,8 @@ from icvit import config as configs
 from icvit.api.arrays import Batch, Image, as_images, require_units
 from icvit.data.images import Inputs, batch_slices
 from icvit.errors import UserError, require
-from icvit.evaluation.config import EmbedConfig
-from icvit.evaluation.inference import Inference, Outputs
+from icvit.inference.config import EmbedConfig
+from icvit.inference.frozen_model import FrozenModel, Outputs
 from icvit.models.kernels import use_kernel
 from icvit.models.pooling import Tokens
 from icvit.weights.description import Description
@@ -47,7 +47,7 @@ def load(
             'stats="per-image", or stats= a shard folder or a JSON file.'
         )
     trained = description.sources.index(finetuned_source(description, names, source)) if description.finetuned else 0
-    inference = Inference(loaded.model(), description, names, scaling.statistics, config, trained, scaling.nodata)
+    inference = FrozenModel(loaded.model(), description, names, scaling.statistics, config, trained, scaling.nodata)
     return Model(inference, scaling.dtype)
 
 
@@ -73,7 +73,7 @@ class Model(nn.Module):
     Calling it records gradients. Its other methods do so only after `train()`, or for images that require them.
     """
 
-    def __init__(self, inference: Inference, trained_dtype: str | None = None) -> None:
+    def __init__(self, inference: FrozenModel, trained_dtype: str | None = None) -> None:
         """Use `load`. With a `trained_dtype` the statistics are the weights' own, and other units are refused."""
         super().__init__()
         self.inference, self.network, self.trained_dtype = inference, inference.model, trained_dtype

@@ -47,7 +47,7 @@ def shards(source: str, out: str, **options: Any) -> None:
       icvit shards plate1/ --out data/plate1 --pattern w --tile 256
       icvit shards CHAMMI/ --out data/chammi --format chammi
     """
-    from icvit.jobs import shards as job
+    from icvit.commands import shards as job
 
     job.shards(source, out, **options)
 

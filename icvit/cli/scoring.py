@@ -46,7 +46,7 @@ def evaluate(protocol: str, settings: tuple[str, ...], as_json: bool, **argument
         for name, value in chammi.items():
             require(value is None, f"--{name} belongs to `icvit eval chammi`. Leave it out.")
         require(arguments["weights"], f"eval {protocol} needs --weights. {options.WEIGHTS_HELP}")
-        from icvit.jobs.evaluate import evaluate
+        from icvit.commands.evaluate import evaluate
 
         results = evaluate(protocol, *settings, **arguments)
     if as_json:
@@ -60,7 +60,7 @@ def _chammi(
 ) -> list[dict[str, Any]]:
     require(split == "test", "CHAMMI has no val split. Leave --split out, or use `eval knn --split val`.")
     require(not metric or classifier in (None, "knn"), f"--metric belongs to knn, not {classifier}. Leave it out.")
-    from icvit.jobs.chammi import evaluate_chammi
+    from icvit.commands.chammi import evaluate_chammi
 
     chosen = [f"chammi.{key}={value}" for key, value in (("classifier", classifier), ("metric", metric)) if value]
     return evaluate_chammi(*settings, *chosen, **arguments)

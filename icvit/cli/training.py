@@ -34,7 +34,7 @@ def pretrain(settings: tuple[str, ...], **arguments: Any) -> None:
     Example:
       icvit pretrain tiny --data shards/cells --out runs/cells steps=1000
     """
-    from icvit.jobs.pretrain import pretrain
+    from icvit.commands.train import pretrain
 
     pretrain(*settings, **arguments)
 
@@ -55,7 +55,7 @@ def finetune(settings: tuple[str, ...], **arguments: Any) -> None:
     Example:
       icvit finetune dcvit --weights runs/cells --data shards/cells --out runs/classifier
     """
-    from icvit.jobs.finetune import finetune
+    from icvit.commands.train import finetune
 
     finetune(*settings, **arguments)
 
@@ -69,7 +69,7 @@ def demo(out: str) -> None:
     Example:
       icvit demo --out /tmp/demo
     """
-    from icvit.jobs.demo import demo_commands, demo_environment
+    from icvit.commands.demo import demo_commands, demo_environment
 
     os.environ.update(demo_environment())
     for words in demo_commands(out):
@@ -91,7 +91,7 @@ def bench(command: str, settings: tuple[str, ...], as_json: bool, **arguments: A
     Example:
       icvit bench pretrain vit-s16 --data shards/cells epochs=100
     """
-    from icvit.jobs.bench import bench
+    from icvit.commands.bench import bench
 
     result = bench(command, *settings, **arguments)
     if as_json:

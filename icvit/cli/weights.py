@@ -26,7 +26,7 @@ def export(**arguments: Any) -> None:
       icvit export runs/cells --out exports/cells
       icvit export runs/cells --out exports/cells-hf --format transformers
     """
-    from icvit.jobs.export import export
+    from icvit.commands.export import export
 
     export(**arguments)
 
@@ -47,8 +47,8 @@ def embed(settings: tuple[str, ...], **arguments: Any) -> None:
     Example:
       icvit embed --weights runs/cells --data shards/cells --out cells.parquet
     """
+    from icvit.commands.embed import embed
     from icvit.hardware import pick_device
-    from icvit.jobs.embed import embed
 
     pick_device()
     embed(*settings, **arguments)
@@ -66,7 +66,7 @@ def inspect(as_json: bool, **arguments: Any) -> None:
     Example:
       icvit inspect shards/cells --sheet cells.png
     """
-    from icvit.jobs.inspect import inspect, print_report
+    from icvit.commands.inspect import inspect, print_report
 
     (options.print_json if as_json else print_report)(inspect(**arguments))
 
@@ -85,7 +85,7 @@ def report(runs: tuple[str, ...], **arguments: Any) -> None:
     Example:
       icvit report runs/cells runs/classifier --out report.html
     """
-    from icvit.jobs.report import report
+    from icvit.commands.report import report
 
     report(*runs, **arguments)
 

@@ -37,7 +37,7 @@ class DamageLog:
 
 
 @dataclass
-class Replacing(Generic[Batch]):
+class ReplacingDamaged(Generic[Batch]):
     """`make(step)`, with other samples of the same source in the place of damaged ones."""
 
     make: Callable[[int], Batch]
@@ -53,7 +53,7 @@ class Replacing(Generic[Batch]):
                 self.log.add(error)
 
 
-class Blanking(Source):
+class ZeroFilledSource(Source):
     """A source for validating during a run. Its rows are fixed, so a damaged one is read as an empty image."""
 
     def __init__(self, source: Source, log: DamageLog) -> None:

@@ -8,7 +8,7 @@ import pyarrow.compute as pc
 
 from icvit.data.dealing import deal
 from icvit.data.groups import grouped_rows
-from icvit.data.order import Sample, Stream, generator
+from icvit.data.order import SampleAddress, Stream, generator
 from icvit.data.shards import SEPARATOR, Source, each_label
 from icvit.errors import UserError, require
 
@@ -75,7 +75,7 @@ class TrainLabels:
         self.row_at = np.zeros(self.starts[-1], np.int64)
         self.row_at[self.starts[rows["shard"].to_numpy()] + rows["slot"].to_numpy()] = np.arange(len(rows))
 
-    def of(self, samples: Sequence[Sample]) -> np.ndarray:
+    def of(self, samples: Sequence[SampleAddress]) -> np.ndarray:
         return self.targets[self.row_at[[self.starts[sample.shard] + sample.slot for sample in samples]]]
 
     def balancing_weights(self) -> np.ndarray:

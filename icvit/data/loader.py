@@ -12,8 +12,8 @@ from torch.utils._pytree import tree_map, tree_map_only
 from torch.utils.data import DataLoader, Dataset
 
 from icvit.buffers import Packed, pack
-from icvit.data.canvas import shrink
-from icvit.data.order import WINDOW_SHARDS, Sample, SampleOrder, Stream, generator
+from icvit.data.augment.canvas import shrink
+from icvit.data.order import WINDOW_SHARDS, SampleAddress, SampleOrder, Stream, generator
 from icvit.data.scaling import Normalization, Scaled, standardize, statistics_for
 from icvit.data.shards import DamagedSampleError, Source
 from icvit.data.workers import starting
@@ -102,17 +102,17 @@ class TrainingSamples:
     ) -> None:
         self.sources = [source.keeping(WINDOW_SHARDS + 1) for source in sources]
         self.normalize, self.seed, self.group_size = normalize, seed, group_size
-        self.damaged: set[Sample] = set()  # found by `read`, and then avoided by `group`
+        self.damaged: set[SampleAddress] = set()  # found by `read`, and then avoided by `group`
         self.order = SampleOrder(sources, shares, seed, rows)
 
-    def group(self, number: int) -> tuple[list[Sample], np.random.Generator]:
+    def group(self, number: int) -> tuple[list[SampleAddress], np.random.Generator]:
         """A group's samples, and the generator of everything that is random about them."""
         samples = self.order.between(number * self.group_size, (number + 1) * self.group_size)
         if self.damaged:
             samples = [self._sound(sample, number * self.group_size + place) for place, sample in enumerate(samples)]
         return samples, generator(self.seed, Stream.GROUP, number)
 
-    def _sound(self, sample: Sample, position: int) -> Sample:
+    def _sound(self, sample: SampleAddress, position: int) -> SampleAddress:
         rng = generator(self.seed, Stream.SUBSTITUTE, position)
         for _ in range(SUBSTITUTE_DRAWS):
             if sample not in self.damaged:
@@ -120,7 +120,7 @@ class TrainingSamples:
             sample = self.order.any_of(sample.source, rng)
         raise UserError(f"All of {self.sources[sample.source].address} seems damaged. Copy or pack it again.")
 
-    def read(self, sample: Sample, channels: Sequence[int], view_size: int) -> tuple[np.ndarray, Scaled]:
+    def read(self, sample: SampleAddress, channels: Sequence[int], view_size: int) -> tuple[np.ndarray, Scaled]:
         """Standardised (C, H, W) planes, and what scaling made of them."""
         source = self.sources[sample.source]
         try:

@@ -28,7 +28,7 @@ def generator(seed: int, stream: Stream, *place: int) -> np.random.Generator:
     return np.random.default_rng(np.random.SeedSequence(seed, spawn_key=(stream, *place)))
 
 
-class Sample(NamedTuple):
+class SampleAddress(NamedTuple):
     source: int
     shard: int
     slot: int
@@ -59,7 +59,7 @@ class SampleOrder:
         self.shares = shares
         self.passes = [_Passes(source, n, seed, rows[n] if rows else None) for n, source in enumerate(sources)]
 
-    def between(self, start: int, stop: int) -> list[Sample]:
+    def between(self, start: int, stop: int) -> list[SampleAddress]:
         """The samples at positions start to stop - 1.
 
         Draw k of a source is due at time (k + 1/2) / share, and draws are made in order of time. So every stretch
@@ -73,7 +73,7 @@ class SampleOrder:
         due = np.argsort((draws + 0.5) / self.shares[sources], kind="stable")[start - first.sum() :][: stop - start]
         return [self.passes[source].draw(k) for source, k in zip(sources[due], draws[due].tolist(), strict=True)]
 
-    def any_of(self, source: int, rng: np.random.Generator) -> Sample:
+    def any_of(self, source: int, rng: np.random.Generator) -> SampleAddress:
         return self.passes[source].draw(int(rng.integers(self.passes[source].length)))
 
 
@@ -91,11 +91,11 @@ class _Passes:
         self.length = int(self.counts.sum())
         self.window = range(0)  # the draws that `shards` and `slots` cover
 
-    def draw(self, k: int) -> Sample:
+    def draw(self, k: int) -> SampleAddress:
         if k not in self.window:
             self._open_window(k)
         place = k - self.window.start
-        return Sample(self.number, int(self.shards[place]), int(self.slots[place]))
+        return SampleAddress(self.number, int(self.shards[place]), int(self.slots[place]))
 
     def _open_window(self, k: int) -> None:
         visit, place = divmod(k, self.length)

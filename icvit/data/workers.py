@@ -14,7 +14,7 @@ from typing import Any
 
 from icvit import distributed
 
-PRELOADED = ["icvit.data.damage", "icvit.data.images", "icvit.data.multicrop", "icvit.data.supervised"]
+PRELOADED = ["icvit.data.damage", "icvit.data.images", "icvit.methods.dino.batches", "icvit.methods.supervised.batches"]
 
 
 @contextmanager

@@ -11,11 +11,11 @@ from icvit.data.groups import grouped_rows
 from icvit.data.labels import class_numbers, labelled_rows
 from icvit.errors import require
 from icvit.evaluation.config import EvalConfig, Split
-from icvit.evaluation.details import detailed_scores
-from icvit.evaluation.encoder import Encoder
-from icvit.evaluation.metrics import decide, score
 from icvit.evaluation.partitions import given_partition
 from icvit.evaluation.soundness import check_score
+from icvit.inference.encoder import Encoder
+from icvit.targets.classes import decide, score
+from icvit.targets.details import detailed_scores
 
 
 def accuracy(encoder: Encoder, split: Split, config: EvalConfig) -> dict[str, Any]:

@@ -13,21 +13,21 @@ from torch import Tensor
 
 from icvit import hardware
 from icvit.data.labels import class_numbers, classes_of
-from icvit.data.packing.benchmarks.chammi import PARTS
 from icvit.data.shards import USER_COLUMN_PREFIX
 from icvit.errors import require
 from icvit.evaluation.config import EvalConfig
-from icvit.evaluation.details import detailed_scores
 from icvit.evaluation.linear import Probes
 from icvit.evaluation.nearest import NearestRows
 from icvit.evaluation.partitions import NO_ROWS, Partition, with_validation
 from icvit.evaluation.soundness import require_several_scored
+from icvit.packing.benchmarks.chammi import PARTS
+from icvit.targets.details import detailed_scores
 
 Classify = Callable[[np.ndarray, np.ndarray], Tensor]  # rows to learn from and rows to predict -> their classes
 
 
 @dataclass
-class Tasks:
+class ChammiTasks:
     """One source's rows, and what is asked of them."""
 
     name: str
@@ -91,12 +91,12 @@ def summarize(f1: Mapping[str, float]) -> dict[str, Any]:
     }
 
 
-def _nearest(tasks: Tasks, features: Tensor, config: EvalConfig) -> Classify:
+def _nearest(tasks: ChammiTasks, features: Tensor, config: EvalConfig) -> Classify:
     index = NearestRows(features, config.chammi.metric)
     return lambda train, scored: tasks.labels[index.search(train, scored)]
 
 
-def _sgd(tasks: Tasks, features: Tensor, config: EvalConfig) -> Classify:
+def _sgd(tasks: ChammiTasks, features: Tensor, config: EvalConfig) -> Classify:
     """The official settings, with a seed."""
     from sklearn.exceptions import ConvergenceWarning  # slow to import, and only needed here
     from sklearn.linear_model import SGDClassifier
@@ -112,7 +112,7 @@ def _sgd(tasks: Tasks, features: Tensor, config: EvalConfig) -> Classify:
     return classify
 
 
-def _linear(tasks: Tasks, features: Tensor, config: EvalConfig) -> Classify:
+def _linear(tasks: ChammiTasks, features: Tensor, config: EvalConfig) -> Classify:
     """Its rate is chosen once, on held-out Train rows."""
     probes = Probes(features, tasks.labels, len(tasks.classes), config.linear, config.seed, hardware.find_device())
     partition = with_validation(Partition(tasks.train, NO_ROWS), tasks.rows, config.seed, tasks.name)

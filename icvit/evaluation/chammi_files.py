@@ -10,10 +10,10 @@ import pyarrow as pa
 import torch
 from torch import Tensor
 
-from icvit.data.packing.benchmarks.chammi import PARTS, list_part
 from icvit.data.shards import USER_COLUMN_PREFIX
 from icvit.errors import UserError, require
 from icvit.files import atomic, write_text
+from icvit.packing.benchmarks.chammi import PARTS, list_part
 
 FORMAT_VERSION = 1
 FEATURES = "features.npy"

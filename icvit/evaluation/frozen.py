@@ -7,17 +7,17 @@ import torch
 from torch import Tensor
 
 from icvit.evaluation.config import EvalConfig, Split
-from icvit.evaluation.details import detailed_scores
-from icvit.evaluation.features import Features
 from icvit.evaluation.knn import knn_predict_each
 from icvit.evaluation.knn_levels import knn_columns
 from icvit.evaluation.linear import Probes
-from icvit.evaluation.metrics import score
-from icvit.evaluation.partitions import Partition, Problem, few_shot, pose
+from icvit.evaluation.partitions import Partition, Problem, build_problem, few_shot
+from icvit.inference.features import Features
+from icvit.targets.classes import score
+from icvit.targets.details import detailed_scores
 
 
 def knn(features: Features, split: Split, config: EvalConfig) -> dict[str, Any]:
-    problem = pose(features.encoder.source, split, config, chooses=False)
+    problem = build_problem(features.encoder.source, split, config, chooses=False)
     joined, ks = features.joined(problem.splits, config.features), sorted({config.knn.k, *config.knn.also})
 
     used_levels = []
@@ -41,7 +41,7 @@ def knn(features: Features, split: Split, config: EvalConfig) -> dict[str, Any]:
 
 
 def linear(features: Features, split: Split, config: EvalConfig) -> dict[str, Any]:
-    problem = pose(features.encoder.source, split, config, chooses=True)
+    problem = build_problem(features.encoder.source, split, config, chooses=True)
     choices = features.grid() if config.linear.features == "grid" else [config.features]
     joined = features.joined(problem.splits, choices[-1])  # the widest holds the others
     columns = [features.columns(choice, choices[-1], joined.shape[1]) for choice in choices]

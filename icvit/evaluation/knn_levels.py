@@ -10,9 +10,9 @@ from torch import Tensor
 
 from icvit.data.groups import numbered
 from icvit.evaluation.config import KnnConfig
-from icvit.evaluation.features import Features
 from icvit.evaluation.knn import vote
 from icvit.evaluation.partitions import Problem
+from icvit.inference.features import Features
 
 MAX_ROWS = 2000
 

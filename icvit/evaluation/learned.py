@@ -9,14 +9,14 @@ from icvit.data.groups import grouped_rows
 from icvit.data.shards import Source
 from icvit.errors import UserError, require
 from icvit.evaluation.config import EvalConfig, Split
-from icvit.weights.first_release import Recollection
+from icvit.weights.first_release import InferredTrainRows
 from icvit.weights.store import Weights
 
 
 def learned_rows(weights: Weights, source: Source, rows: pa.Table) -> np.ndarray:
     """(n,) for `rows` of the source's identified table."""
     if weights.memory is None:
-        return Recollection(weights, [source]).knows(source, rows)
+        return InferredTrainRows(weights, [source]).knows(source, rows)
     channels = {name for trained in weights.description.sources for name in trained.channel_names}
     return weights.memory.knows(source, rows, channels)
 

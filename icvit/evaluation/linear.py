@@ -18,8 +18,8 @@ from torch import Tensor
 from icvit.console import progress
 from icvit.errors import require
 from icvit.evaluation.config import LinearConfig
-from icvit.evaluation.metrics import decide, main_measure, score
 from icvit.evaluation.partitions import Partition
+from icvit.targets.classes import decide, main_measure, score
 
 EPOCHS, MIN_STEPS, MAX_STEPS = 40, 300, 12_500
 MOMENTUM = 0.9

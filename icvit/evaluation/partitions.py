@@ -51,7 +51,7 @@ class Problem:
         return np.concatenate([partition.scored for partition in self.partitions])
 
 
-def pose(source: Source, split: Split, config: EvalConfig, chooses: bool) -> Problem:
+def build_problem(source: Source, split: Split, config: EvalConfig, chooses: bool) -> Problem:
     """Only a classifier that `chooses` among its settings gets validation rows."""
     splits = ["train"]
     splits += ["val"] if source.count("val") and (chooses or split == "val" or config.folds) else []

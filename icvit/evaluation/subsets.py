@@ -15,17 +15,17 @@ from icvit.console import progress, say
 from icvit.data.images import Inputs
 from icvit.evaluation.accuracy import predictions_of, rows_to_score, truth_of
 from icvit.evaluation.config import EvalConfig, KnnConfig, Split
-from icvit.evaluation.details import detailed_scores
-from icvit.evaluation.encoder import Encoder
-from icvit.evaluation.features import Features
 from icvit.evaluation.frozen import describe
-from icvit.evaluation.inference import Outputs
 from icvit.evaluation.knn import knn_predict
 from icvit.evaluation.knn_levels import knn_columns
-from icvit.evaluation.metrics import main_measure, score
-from icvit.evaluation.partitions import Problem, pose
-from icvit.evaluation.subset_passes import Subset, knn_on_subsets, logits_on_subsets
+from icvit.evaluation.knn_subsets import Subset, knn_on_subsets, logits_on_subsets
+from icvit.evaluation.partitions import Problem, build_problem
+from icvit.inference.encoder import Encoder
+from icvit.inference.features import Features
+from icvit.inference.frozen_model import Outputs
 from icvit.models.channel_vit import ChannelViT
+from icvit.targets.classes import main_measure, score
+from icvit.targets.details import detailed_scores
 
 
 def subsets(features: Features, split: Split, config: EvalConfig) -> dict[str, Any]:
@@ -44,7 +44,7 @@ def subsets(features: Features, split: Split, config: EvalConfig) -> dict[str, A
         predictions = outputs["predictions"].transpose(0, 1).to(torch.float32 if encoder.multi_label else torch.int64)
         full = detailed_scores(predictions[-1], truth, encoder.classes, rows["group"], config.seed)
     else:
-        problem = pose(encoder.source, split, config, chooses=False)
+        problem = build_problem(encoder.source, split, config, chooses=False)
         predictions, truth = _frozen(features, problem, chosen, config.knn), problem.labels[problem.scored]
         full = describe(problem, predictions[-1], config.seed)
     measure = main_measure(truth)

@@ -9,7 +9,7 @@ from typing import Any
 from icvit import __version__
 from icvit.exporting import to_onnx
 from icvit.exporting.card_code import card_code
-from icvit.training.run import Run
+from icvit.runs.run import Run
 from icvit.weights.description import Description
 from icvit.weights.store import Weights
 

@@ -8,8 +8,8 @@ import pyarrow as pa
 from icvit.data.labels import SEPARATOR
 from icvit.data.shards import USER_COLUMN_PREFIX
 from icvit.errors import require
-from icvit.evaluation.encoder import Encoder
-from icvit.evaluation.inference import Outputs
+from icvit.inference.encoder import Encoder
+from icvit.inference.frozen_model import Outputs
 
 
 def metadata_columns(rows: pa.Table, taken: Container[str] = ()) -> dict[str, pa.ChunkedArray]:

@@ -9,18 +9,21 @@ from typing import Any
 import torch
 
 from icvit import config as configs
+from icvit.commands import embed
 from icvit.distributed import BatchLayout
 from icvit.errors import require
-from icvit.evaluation.config import EmbedConfig, EvalConfig
-from icvit.jobs import embed, finetune, pretrain
-from icvit.jobs.encoders import open_encoder
-from icvit.jobs.runs import RunRequest
-from icvit.jobs.sources import open_sources
+from icvit.evaluation.config import EvalConfig
+from icvit.inference.config import EmbedConfig
+from icvit.inference.opening import open_encoder
 from icvit.launch.sweep import Command
-from icvit.training.status import Status
+from icvit.methods.dino import method as pretrain
+from icvit.methods.supervised import method as finetune
+from icvit.packing.sources import open_sources
+from icvit.runs.status import Status
+from icvit.training.request import RunRequest
 from icvit.weights.store import load_weights
 
-TRAINING: dict[str, Callable[..., RunRequest[Any]]] = {"pretrain": pretrain.rehearse, "finetune": finetune.rehearse}
+TRAINING: dict[str, Callable[..., RunRequest[Any]]] = {"pretrain": pretrain.dry_run, "finetune": finetune.dry_run}
 SCORING = {"embed": EmbedConfig, "eval": EvalConfig}
 
 

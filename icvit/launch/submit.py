@@ -17,9 +17,9 @@ from icvit.launch.checks import TRAINING, Checked, check, require_writable
 from icvit.launch.executors import Slurm, local_executor, outside_any_job
 from icvit.launch.site import Site
 from icvit.launch.sweep import Command, expand
-from icvit.launch.task import Runner, Task
-from icvit.training.run import Run
-from icvit.training.status import Status
+from icvit.launch.task import LaunchedJob, Runner
+from icvit.runs.run import Run
+from icvit.runs.status import Status
 
 SCORING_LOGS = "icvit-logs"  # for commands that write no folder
 
@@ -91,11 +91,11 @@ def _run_locally(site: Site, job: Checked, run: Runner, logs: Path) -> None:
     require(first.result_pickle.exists(), f"The job did not finish. Its logs are in {logs}")
 
 
-def _freeze(job: Checked, site: Site, run: Runner, logs: Path, locks: ExitStack) -> Task:
+def _freeze(job: Checked, site: Site, run: Runner, logs: Path, locks: ExitStack) -> LaunchedJob:
     """From here on, edits to the user's files do not reach the job, and a run refuses data that has changed."""
     if job.training:
         locks.enter_context(closing(Status(job.training.run))).acquire()
         job.training.create()
     settings = logs / f"settings-{uuid.uuid4().hex[:8]}.yaml"
     write_text(settings, yaml.safe_dump(job.settings, sort_keys=False))
-    return Task(run, job.command.changed(settings=(str(settings),)), site, Path.cwd(), job.training is not None)
+    return LaunchedJob(run, job.command.changed(settings=(str(settings),)), site, Path.cwd(), job.training is not None)

@@ -20,16 +20,16 @@ from icvit.data.staging import FOLDER_VARIABLE, SIZE_VARIABLE
 from icvit.errors import UserError
 from icvit.launch.site import Site
 from icvit.launch.sweep import Command
-from icvit.training.run import Run
+from icvit.runs.run import Run
+from icvit.runs.status import Status
 from icvit.training.signals import Stopped
-from icvit.training.status import Status
 
 PORTS = range(20000, 30000)  # below those that the system hands out
 Runner = Callable[[str, dict[str, Any]], None]  # runs a command of this name with these arguments
 
 
 @dataclass
-class Task:
+class LaunchedJob:
     run: Runner
     command: Command
     site: Site

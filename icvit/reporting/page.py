@@ -10,7 +10,7 @@ import jinja2
 
 from icvit import __version__
 from icvit.reporting.curves import curve_charts
-from icvit.reporting.portrait import Portrait
+from icvit.reporting.figures import Figures
 from icvit.reporting.scores import Score
 
 SIGNATURE = '<!doctype html>\n<!-- written by "icvit report" -->'
@@ -26,7 +26,7 @@ class Subject:
     steps: int | None = None
     metrics: list[dict[str, Any]] = field(default_factory=list)
     scores: list[Score] = field(default_factory=list)
-    portraits: list[Portrait] = field(default_factory=list)
+    figures: list[Figures] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)  # what is missing from the page, and why
 
     @property

@@ -1,1 +1,1 @@
-"""The training loop. It knows neither models nor data."""
+"""The training loop, and opening or resuming a run."""

@@ -12,7 +12,7 @@ from icvit.training.meter import Meter
 from icvit.training.saver import Saver
 from icvit.training.signals import STOP_SIGNALS, Stopped, StopRequest
 from icvit.training.sinks import Log
-from icvit.training.stepper import Stepper
+from icvit.training.trainer import Trainer
 
 MAX_FAILED_STEPS = 5  # in a row, with a loss or gradient that is not finite
 # These two make the host wait for the device, so they are not done at every step.
@@ -21,7 +21,7 @@ COUNT_FAILURES_EVERY, AGREE_EVERY = 20, 4
 
 @dataclass
 class Loop:
-    stepper: Stepper
+    trainer: Trainer
     config: TrainingConfig
     validate: Callable[[int], dict[str, float]]  # scores after so many steps, already told to the user
     log: Log
@@ -34,7 +34,7 @@ class Loop:
         if self.config.eval_every and (scores := self._validate(0)):
             self.log({"step": 0, **scores})
         if self.config.steps == 0:
-            self.saver.save(0, self.stepper.state())
+            self.saver.save(0, self.trainer.state())
 
     def train(self, start: int, batches: Iterator[Sequence[Any]]) -> None:
         """From `start` to the last step, or until asked to stop. `batches` gives each step's micro-batches."""
@@ -44,7 +44,7 @@ class Loop:
             while done < steps and not stopping:
                 with meter.waiting():
                     micro_batches = next(batches)
-                meter.add(self.stepper(micro_batches, done))
+                meter.add(self.trainer(micro_batches, done))
                 done, note = done + 1, None
                 stopping, overdue = self._agree(done)
                 score = self._due(done, self.config.eval_every)
@@ -55,12 +55,12 @@ class Loop:
                 if report:
                     note = self._report(done, meter, score)
                     if save:
-                        self.saver.save(done, self.stepper.state())
+                        self.saver.save(done, self.trainer.state())
                     meter.restart()
                 advance(1, note)
         distributed.on_first(self.saver.wait)  # a process that left now could get the writer killed
         if done < steps:
-            (urgency,) = distributed.greatest([self.stop.urgency], self.stepper.device)  # a cancel may have come since
+            (urgency,) = distributed.greatest([self.stop.urgency], self.trainer.device)  # a cancel may have come since
             cause = STOP_SIGNALS[urgency - 1]
             say(f"Stopped by {cause.name} and saved step {done}. The same command resumes.")
             raise Stopped(cause)
@@ -73,21 +73,21 @@ class Loop:
         self.saver.check()
         if distributed.world_size() > 1 and done % AGREE_EVERY:
             return False, False
-        urgency, overdue = distributed.greatest([self.stop.urgency, self.saver.overdue()], self.stepper.device)
+        urgency, overdue = distributed.greatest([self.stop.urgency, self.saver.overdue()], self.trainer.device)
         return bool(urgency), bool(overdue)
 
     def _check_failures(self, done: int) -> None:
         require(
-            self.stepper.failures < MAX_FAILED_STEPS,
-            f"Stopped at step {done}: {int(self.stepper.failures)} steps in a row gave a loss or gradient that is not "
+            self.trainer.failures < MAX_FAILED_STEPS,
+            f"Stopped at step {done}: {int(self.trainer.failures)} steps in a row gave a loss or gradient that is not "
             "finite. None of them changed the weights. Lower optimizer.lr, or try precision=fp32.",
         )
 
     def _report(self, done: int, meter: Meter, score: bool) -> str:
         """Log a row, and return its summary."""
-        rate = self.stepper.optimizer.learning_rate(done - 1)
-        row = {"step": done, **meter.read(), "lr": rate, **self.stepper.task.report()}
-        concern = self.stepper.task.concern(row)
+        rate = self.trainer.optimizer.learning_rate(done - 1)
+        row = {"step": done, **meter.read(), "lr": rate, **self.trainer.objective.report()}
+        concern = self.trainer.objective.concern(row)
         if concern and concern != self.concern:
             say(f"Warning at step {done}: {concern}")
         self.concern = concern
@@ -95,7 +95,7 @@ class Loop:
         return _summary(row)
 
     def _validate(self, done: int) -> dict[str, float]:
-        return self.stepper.with_whole_weights(lambda: self.validate(done))
+        return self.trainer.with_whole_weights(lambda: self.validate(done))
 
 
 def _summary(row: dict[str, float]) -> str:

@@ -33,7 +33,7 @@ class Meter:
         """Each scalar's mean over processes and over the steps where it was finite, and the speed."""
         names = list(self.steps[0])
         values = torch.stack([torch.stack([step[name] for step in self.steps]).double() for name in names])
-        values = distributed.total(values) / distributed.world_size()
+        values = distributed.all_sum(values) / distributed.world_size()
         means = torch.where(values.isfinite(), values, torch.nan).nanmean(dim=1)
         row = {name: mean for name, mean in zip(names, means.tolist(), strict=True) if mean == mean}  # not NaN
         seconds = time.perf_counter() - self.started

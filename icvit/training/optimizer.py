@@ -13,9 +13,9 @@ from torch import Tensor, nn
 from icvit.hardware import Precision, weight_dtype
 from icvit.training.config import OptimizerConfig
 from icvit.training.muon import Muon
+from icvit.training.objective import Objective, ParameterRule
 from icvit.training.parallel import placed_like, whole
 from icvit.training.schedules import cosine, warmup_cosine
-from icvit.training.task import ParameterRule, Task
 
 # Layers between others, which Muon suits. Embeddings and outputs stay with AdamW.
 HIDDEN = re.compile(r"\.(attn|mlp)\.")
@@ -23,19 +23,21 @@ FIRST_LOSS_SCALE, STEPS_TO_DOUBLE_IT = 2.0**16, 2000  # as in torch's GradScaler
 
 
 class Optimizer:
-    def __init__(self, task: Task, config: OptimizerConfig, peak_lr: float, steps: int, precision: Precision) -> None:
+    def __init__(
+        self, objective: Objective, config: OptimizerConfig, peak_lr: float, steps: int, precision: Precision
+    ) -> None:
         self.config, self.peak_lr, self.steps = config, peak_lr, steps
-        self.parameters = {name: value for name, value in task.named_parameters() if value.requires_grad}
+        self.parameters = {name: value for name, value in objective.named_parameters() if value.requires_grad}
         hidden_matrices = {name for name, value in self.parameters.items() if value.ndim == 2 and HIDDEN.search(name)}
         alike: dict[tuple[ParameterRule, bool, bool], list[nn.Parameter]] = defaultdict(list)
         self.clipped_together: dict[str, list[nn.Parameter]] = defaultdict(list)
         for name, parameter in self.parameters.items():
-            rule = task.rule(name)
+            rule = objective.rule(name)
             decayed = parameter.ndim > 1  # biases, norms and LayerScale are not
             alike[rule, decayed, config.kind == "muon" and name in hidden_matrices].append(parameter)
             unit = {"model": "", "module": rule.module, "tensor": name}[config.clip_each]
             self.clipped_together[unit].append(parameter)
-        device, dtype = next(task.parameters()).device, weight_dtype(precision)
+        device, dtype = next(objective.parameters()).device, weight_dtype(precision)
         self.rate, self.decay, self.step_number = torch.zeros(3, dtype=torch.float64, device=device)
         rules = [(rule.lr_scale, rule.frozen_steps) for rule, _, _ in alike]
         self.lr_scales, self.frozen_steps = torch.tensor(rules, dtype=torch.float64, device=device).T

@@ -11,18 +11,18 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from icvit import distributed
-from icvit.training.task import Task
+from icvit.training.objective import Objective
 
 
-def blocks(task: Task) -> list[nn.Module]:
-    """The transformer blocks of all the task's models, frozen copies too: the members of lists named `blocks`."""
-    lists = [module for name, module in task.named_modules() if name.rpartition(".")[2] == "blocks"]
+def blocks(objective: Objective) -> list[nn.Module]:
+    """The transformer blocks of all the objective's models, frozen copies too: the members of lists named `blocks`."""
+    lists = [module for name, module in objective.named_modules() if name.rpartition(".")[2] == "blocks"]
     return [block for members in lists for block in members.children()]
 
 
-def recompute_blocks(task: Task) -> None:
+def recompute_blocks(objective: Objective) -> None:
     """Keep only each block's input, and run the block again in the backward pass. Parameter names stay as they are."""
-    for block in blocks(task):
+    for block in blocks(objective):
         block.forward = _recomputed(weakref.WeakMethod(block.forward))  # a cycle would keep the weights alive
 
 
@@ -39,22 +39,22 @@ def _recomputed(method: weakref.WeakMethod[Callable[..., Any]]) -> Callable[...,
     return call
 
 
-def shard(task: Task, device: torch.device) -> None:
+def shard(objective: Objective, device: torch.device) -> None:
     """Leave each process its part of every parameter. A block is made whole only while it runs."""
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.fsdp import fully_shard, register_fsdp_forward_method
 
     mesh = init_device_mesh(device.type, (distributed.world_size(),))
-    for module in (*blocks(task), task):
+    for module in (*blocks(objective), objective):
         fully_shard(module, mesh=mesh)
-    for method in ("prepare", "lend"):
-        register_fsdp_forward_method(task, method)
+    for method in ("prepare", "run_outside_step"):
+        register_fsdp_forward_method(objective, method)
 
 
 @contextmanager
-def gathered(task: Task) -> Iterator[None]:
-    """Keeps a sharded task whole, so that processes may call its blocks unequally often."""
-    modules: list[Any] = blocks(task)
+def gathered(objective: Objective) -> Iterator[None]:
+    """Keeps a sharded objective whole, so that processes may call its blocks unequally often."""
+    modules: list[Any] = blocks(objective)
     for module in modules:
         module.set_reshard_after_forward(False)
         module.unshard()
@@ -62,7 +62,7 @@ def gathered(task: Task) -> Iterator[None]:
     for module in modules:
         module.set_reshard_after_forward(True)
         module.reshard()
-    task.reshard()  # type: ignore[operator]
+    objective.reshard()  # type: ignore[operator]
 
 
 def whole(tensor: Tensor) -> Tensor:

@@ -9,8 +9,8 @@ from torch import Tensor
 from icvit import distributed, tensorfile
 from icvit.console import say
 from icvit.errors import require
+from icvit.runs.run import Run
 from icvit.training.parallel import whole
-from icvit.training.run import Run
 
 
 class Saver:

@@ -7,8 +7,8 @@ from importlib.util import find_spec
 
 from icvit import distributed
 from icvit.errors import UserError, require
+from icvit.runs.run import Run
 from icvit.training.config import TrainingConfig
-from icvit.training.run import Run
 
 Log = Callable[[dict[str, float]], None]
 

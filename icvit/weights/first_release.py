@@ -10,26 +10,26 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from icvit.data.labels import classes_of, has_labels, is_multi_label, train_and_validation
-from icvit.data.packing.record import Record
 from icvit.data.shards import Source
 from icvit.errors import UserError
-from icvit.training.run import Run
+from icvit.packing.record import Record
+from icvit.runs.run import Run
 from icvit.weights.description import TrainedSource
-from icvit.weights.memory import Memory
+from icvit.weights.learned_images import LearnedImages
 from icvit.weights.store import Weights
 
 NEAR = 0.1  # of a channel's standard deviation, and of the number of train rows
 
 
-def memory_of(weights: Weights | None, sources: Sequence[Source]) -> Memory | None:
+def learned_images_of(weights: Weights | None, sources: Sequence[Source]) -> LearnedImages | None:
     """Their own, or else as much as can be recollected."""
     if weights is None or weights.memory:
         return weights.memory if weights else None
-    found = Recollection(weights, sources).found
-    return Memory.joined([Memory.of(source, rows) for source, rows in found]) if found else None
+    found = InferredTrainRows(weights, sources).found
+    return LearnedImages.joined([LearnedImages.of(source, rows) for source, rows in found]) if found else None
 
 
-class Recollection:
+class InferredTrainRows:
     """The rows that the weights were trained on, found among `sources` or where their run says that they lay."""
 
     def __init__(self, weights: Weights, sources: Sequence[Source]) -> None:
@@ -50,7 +50,7 @@ class Recollection:
             if origin is source:
                 known |= pc.is_in(rows["row"], learned["row"]).to_numpy()
             elif set(origin.channel_names) & set(source.channel_names):
-                known |= Memory.of(origin, learned).knows(source, rows, set(origin.channel_names))
+                known |= LearnedImages.of(origin, learned).knows(source, rows, set(origin.channel_names))
         if any(_looks_like(trained, source) for trained in self.lost):
             if _was_drawn(source) and pc.any(pc.not_equal(rows["split"], "train")).as_py():
                 raise UserError(

@@ -16,11 +16,11 @@ from icvit.console import say
 from icvit.errors import require
 from icvit.models.channel_vit import ChannelViT
 from icvit.models.vit import ViT
-from icvit.training.run import Run
+from icvit.runs.run import Run
 from icvit.weights.description import Description
 from icvit.weights.foreign import huggingface, timm
 from icvit.weights.foreign.checkpoints import import_checkpoint
-from icvit.weights.memory import Memory
+from icvit.weights.learned_images import LearnedImages
 from icvit.weights.sidecar import read_json, read_sidecar
 from icvit.weights.strict import load_strictly
 
@@ -33,7 +33,9 @@ class Weights:
     description: Description
     tensors: dict[str, Tensor]
     step: int | None = None  # of the run, when they were saved
-    memory: Memory | None = None  # of the images whose labels they, or those that they started from, have learned
+    memory: LearnedImages | None = (
+        None  # of the images whose labels they, or those that they started from, have learned
+    )
 
     def model(self) -> ViT | ChannelViT:
         """The model as it was trained, in evaluation mode."""
@@ -78,7 +80,7 @@ class Weights:
         )
 
 
-def header(description: Description, prefix: str, memory: Memory | None) -> dict[str, Any]:
+def header(description: Description, prefix: str, memory: LearnedImages | None) -> dict[str, Any]:
     """The header that makes a file loadable as weights: those of its tensors whose names start with `prefix`."""
     return {"description": description.to_json(), "prefix": prefix, "memory": memory and memory.to_text()}
 
@@ -112,7 +114,7 @@ def load_weights(address: str | Path, heads: int | None = None) -> Weights:
     description = Description.from_json(found["description"])
     if (found["step"] or 0) < description.recipe.get("steps", 0) and Run(place).exists():
         say(f"Using {address} as it was at step {found['step']} of {description.recipe['steps']}.")
-    memory = Memory.from_text(found["memory"]) if found.get("memory") else None
+    memory = LearnedImages.from_text(found["memory"]) if found.get("memory") else None
     return Weights(address, description, tensorfile.read_tensors(path, found["prefix"]), found["step"], memory)
 
 

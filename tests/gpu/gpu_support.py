@@ -6,17 +6,17 @@ from support import BASICS, MICRO, MODEL
 from icvit import config as configs
 from icvit.data.loader import stream
 from icvit.data.order import source_shares
-from icvit.jobs.finetune import Finetuning
-from icvit.jobs.pretrain import pretraining_batches
+from icvit.methods.dino.config import PretrainConfig
+from icvit.methods.dino.method import pretraining_batches
+from icvit.methods.dino.objective import Distillation
+from icvit.methods.supervised.config import FinetuneConfig
+from icvit.methods.supervised.method import Supervised
 from icvit.models.vit import ViT
-from icvit.tasks.distillation import Distillation
-from icvit.tasks.distillation_config import PretrainConfig
-from icvit.tasks.supervised_config import FinetuneConfig
-from icvit.training.stepper import Stepper
+from icvit.training.trainer import Trainer
 
 
 def build(sources, recipe, device, precision, compiled=False):
-    """A stepper, and what makes its batches."""
+    """A trainer, and what makes its batches."""
     job, *words = (word.replace(":", ": ") for word in recipe.split())
     torch.manual_seed(0)
     if job == "pretrain":
@@ -27,11 +27,11 @@ def build(sources, recipe, device, precision, compiled=False):
     else:
         config = configs.load(FinetuneConfig, [*MODEL, *BASICS, *words, f"precision={precision}"])
         config.resolve(1)
-        finetuning = Finetuning(config, sources, None, torch.device("cpu"))
-        task, batches = finetuning.task, finetuning.batches
-    return Stepper(task, config, torch.device(device), compiled), batches
+        finetuning = Supervised(config, sources, None, torch.device("cpu"))
+        task, batches = finetuning.objective, finetuning.batches
+    return Trainer(task, config, torch.device(device), compiled), batches
 
 
-def take_steps(stepper, batches, count):
+def take_steps(trainer, batches, count):
     """What each step logs."""
-    return [stepper(batch, step) for step, batch in enumerate(stream(batches, range(count), 0, stepper.device))]
+    return [trainer(batch, step) for step, batch in enumerate(stream(batches, range(count), 0, trainer.device))]

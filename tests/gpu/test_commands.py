@@ -11,9 +11,9 @@ from support import BASICS, MICRO, MODEL, PRETENDING, final_tensors, icvit, need
 
 from icvit import embed, evaluate, finetune, load, pretrain
 from icvit.cli import program
-from icvit.jobs import demo
+from icvit.commands import demo
+from icvit.runs.run import Run
 from icvit.training.cuda_graphs import CapturedStep
-from icvit.training.run import Run
 
 pytestmark = needs_gpu
 FALLBACK = "Going on without it"

@@ -26,10 +26,10 @@ RECIPES = [
 
 def train(sources, recipe, precision, graphs):
     """The teacher's temperature, the rates, the weight decay and the images all change from step to step."""
-    stepper, batches = build(sources, f"{recipe} steps={STEPS} cuda_graph={graphs}", "cuda", precision)
-    logged = take_steps(stepper, batches, STEPS)
-    assert bool(stepper.graphs and stepper.graphs.captured) == graphs
-    return {"logged": logged, "state": stepper.state(), "report": stepper.task.report()}
+    trainer, batches = build(sources, f"{recipe} steps={STEPS} cuda_graph={graphs}", "cuda", precision)
+    logged = take_steps(trainer, batches, STEPS)
+    assert bool(trainer.graphs and trainer.graphs.captured) == graphs
+    return {"logged": logged, "state": trainer.state(), "report": trainer.objective.report()}
 
 
 @pytest.mark.parametrize(("recipe", "precision"), [*((recipe, "fp32") for recipe in RECIPES), (RECIPES[0], "fp16")])
@@ -50,38 +50,38 @@ def test_a_captured_cuda_step_is_a_few_launches_and_no_wait(sources, monkeypatch
     monkeypatch.setattr("icvit.distributed.world_size", lambda: processes)
     monkeypatch.setattr(torch.distributed, "broadcast", lambda *_: None)
     monkeypatch.setattr(torch.distributed, "all_reduce", lambda *_: counts.update(["launches", "all-reduces"]))
-    stepper, batches = build(sources, recipe, "cuda", "bf16")
-    steps = stream(batches, [1] * 3, 0, stepper.device)
+    trainer, batches = build(sources, recipe, "cuda", "bf16")
+    steps = stream(batches, [1] * 3, 0, trainer.device)
     for _ in range(2):
-        stepper(next(steps), 1)
+        trainer(next(steps), 1)
     counts.clear()
-    stepper(next(steps), 1)
+    trainer(next(steps), 1)
     assert counts["replays"] == 1 + counts["all-reduces"] and counts["waits"] == 0
     assert counts["launches"] <= (12 if processes == 1 else 32)
 
 
 def test_a_cuda_step_that_cannot_be_captured_goes_on_without_a_graph(sources, capsys):
     expected = take_steps(*build(sources, "pretrain cuda_graph=false", "cuda", "fp32"), 4)
-    stepper, batches = build(sources, "pretrain", "cuda", "fp32")
-    stepper.task.register_forward_hook(lambda task, inputs, outputs: outputs[0].item() and None)
-    logged = take_steps(stepper, batches, 4)
+    trainer, batches = build(sources, "pretrain", "cuda", "fp32")
+    trainer.objective.register_forward_hook(lambda task, inputs, outputs: outputs[0].item() and None)
+    logged = take_steps(trainer, batches, 4)
     assert capsys.readouterr().err.count("the CUDA graph failed") == 1
     torch.testing.assert_close(logged, expected, rtol=1e-2, atol=1e-3)
 
 
 def test_a_spoiled_cuda_capture_leaves_the_allocator_and_the_generator_usable(sources, monkeypatch):
-    stepper, batches = build(sources, "pretrain", "cuda", "fp32")
-    stepper.task.register_forward_hook(lambda task, inputs, outputs: outputs[0].item() and None)
+    trainer, batches = build(sources, "pretrain", "cuda", "fp32")
+    trainer.objective.register_forward_hook(lambda task, inputs, outputs: outputs[0].item() and None)
     if PRETENDING:  # it has neither, so only the calls can be seen
         calls, end = mock.Mock(), torch.cuda.CUDAGraph.capture_end
         calls.end.side_effect = [RuntimeError("operation failed due to a previous error during capture"), None]
         monkeypatch.setattr(torch.cuda.CUDAGraph, "capture_end", lambda graph: end(graph) or calls.end())
         monkeypatch.setattr(torch._C, "_cuda_endAllocateToPool", calls.leave_pool)
         monkeypatch.setattr(torch._C, "_cuda_releasePool", calls.release_pool)
-        take_steps(stepper, batches, 2)
+        take_steps(trainer, batches, 2)
         assert [name for name, *_ in calls.mock_calls] == ["end", "leave_pool", "release_pool", "end"]
         return
-    take_steps(stepper, batches, 2)
+    take_steps(trainer, batches, 2)
     before = torch.cuda.memory_reserved()
     for _ in range(16):
         torch.rand(2**24, device="cuda").record_stream(torch.cuda.Stream())
@@ -94,9 +94,9 @@ def test_a_cuda_graph_that_differs_is_dropped_before_it_changes_a_weight(sources
         return (-outputs[0], outputs[1]) if torch.cuda.is_current_stream_capturing() else None
 
     expected = take_steps(*build(sources, "pretrain cuda_graph=false", "cuda", "fp32"), 4)
-    stepper, batches = build(sources, "pretrain", "cuda", "fp32")
-    stepper.task.register_forward_hook(spoil)
-    logged = take_steps(stepper, batches, 4)
+    trainer, batches = build(sources, "pretrain", "cuda", "fp32")
+    trainer.objective.register_forward_hook(spoil)
+    logged = take_steps(trainer, batches, 4)
     assert capsys.readouterr().err.count("the CUDA graph failed (its loss differs by 200%)") == 1
     torch.testing.assert_close(logged, expected, rtol=1e-2, atol=1e-3)
 
@@ -104,33 +104,33 @@ def test_a_cuda_graph_that_differs_is_dropped_before_it_changes_a_weight(sources
 @pytest.mark.parametrize(("noise", "verdict"), [(2**-7, None), (1, "its gradient differs")])
 def test_rounding_in_a_cuda_graphs_gradients_is_no_difference(sources, capsys, noise, verdict):
     """Muon makes much of it, where a few images give gradients of low rank."""
-    stepper, batches = build(sources, "finetune batch_size=2 model.width=64 model.image_size=4", "cuda", "fp32")
-    for weight in stepper.optimizer.parameters.values():
+    trainer, batches = build(sources, "finetune batch_size=2 model.width=64 model.image_size=4", "cuda", "fp32")
+    for weight in trainer.optimizer.parameters.values():
         errors = (1 + noise * torch.randn(2, *weight.shape)).to(weight.device)  # the plain step's and the graph's
         weight.register_hook(lambda grad, e=errors: grad * e[int(torch.cuda.is_current_stream_capturing())])
-    for batch in stream(batches, [1, 1], 0, stepper.device):
-        stepper(batch, 1)
-    assert verdict in capsys.readouterr().err if verdict else stepper.graphs.captured
+    for batch in stream(batches, [1, 1], 0, trainer.device):
+        trainer(batch, 1)
+    assert verdict in capsys.readouterr().err if verdict else trainer.graphs.captured
 
 
 def test_cuda_graphs_give_way_when_steps_of_several_shapes_fill_the_gpu(sources):
-    stepper, batches = build(sources[:1], "finetune", "cuda", "fp32")
-    take_steps(stepper, batches, 8)
-    assert stepper.graphs.captured
+    trainer, batches = build(sources[:1], "finetune", "cuda", "fp32")
+    take_steps(trainer, batches, 8)
+    assert trainer.graphs.captured
     with mock.patch.object(torch.cuda, "max_memory_allocated", return_value=2**40):
         odd = build(sources[:1], "finetune batch_size=2", "cuda", "fp32")[1]
-        take_steps(stepper, odd, 8)
-    assert not stepper.graphs.captured
+        take_steps(trainer, odd, 8)
+    assert not trainer.graphs.captured
 
 
 @pytest.mark.parametrize("reserved", [2**20, 2**40])
 def test_a_cuda_graph_that_fills_the_gpu_gives_way_to_validation_and_comes_back(sources, reserved):
-    stepper, batches = build(sources[:1], "pretrain", "cuda", "fp32")
-    take_steps(stepper, batches, 2)
+    trainer, batches = build(sources[:1], "pretrain", "cuda", "fp32")
+    take_steps(trainer, batches, 2)
     with mock.patch.object(torch.cuda, "memory_reserved", return_value=reserved):
-        assert stepper.with_whole_weights(lambda: len(stepper.graphs.captured)) == (reserved == 2**20)
-    take_steps(stepper, batches, 1)
-    assert stepper.graphs.captured
+        assert trainer.with_whole_weights(lambda: len(trainer.graphs.captured)) == (reserved == 2**20)
+    take_steps(trainer, batches, 1)
+    assert trainer.graphs.captured
 
 
 @pytest.fixture
@@ -148,9 +148,9 @@ def all_reduces(monkeypatch):
 
 
 def test_cuda_graphs_of_all_shapes_exchange_their_gradients_in_one_buffer(sources, all_reduces):
-    stepper, batches = build(sources[:1], "finetune channelvit", "cuda", "fp32")
-    take_steps(stepper, batches, 8)
-    assert len(stepper.graphs.captured) > 1
+    trainer, batches = build(sources[:1], "finetune channelvit", "cuda", "fp32")
+    take_steps(trainer, batches, 8)
+    assert len(trainer.graphs.captured) > 1
     assert len({values.data_ptr() for values in all_reduces if values.ndim}) == 1
 
 
@@ -161,11 +161,11 @@ def test_a_cuda_process_that_stops_compiling_within_a_step_repeats_no_all_reduce
         assert not compiler.is_enabled()
 
     def step(compiled):
-        stepper, batches = build(sources, "pretrain loss.targets=sinkhorn", "cuda", "fp32", compiled)
-        stepper.compiled_unchecked = False
-        stepper.task.register_forward_pre_hook(fail)
+        trainer, batches = build(sources, "pretrain loss.targets=sinkhorn", "cuda", "fp32", compiled)
+        trainer.compiled_unchecked = False
+        trainer.objective.register_forward_pre_hook(fail)
         all_reduces.clear()
-        return take_steps(stepper, batches, 1)[0]["loss"].item(), [values.shape for values in all_reduces]
+        return take_steps(trainer, batches, 1)[0]["loss"].item(), [values.shape for values in all_reduces]
 
     with torch.compiler.set_stance("force_eager"):
         (loss, shapes), (expected_loss, expected_shapes) = step(True), step(False)

@@ -62,6 +62,6 @@ def test_a_compiled_cuda_step_that_fails_or_differs_goes_on_eagerly(sources, mon
 
 
 def test_rounding_noise_in_an_untrained_cuda_model_is_no_reason_to_stop_compiling(sources):
-    stepper, batches = build(sources, "pretrain dinov2 model.layerscale=1e-5", "cuda", "bf16", compiled=True)
-    take_steps(stepper, batches, 1)
-    assert stepper.compiled
+    trainer, batches = build(sources, "pretrain dinov2 model.layerscale=1e-5", "cuda", "bf16", compiled=True)
+    take_steps(trainer, batches, 1)
+    assert trainer.compiled

@@ -21,19 +21,19 @@ RECIPES = [
 
 
 def first_step(*arguments, **options):
-    stepper, batches = build(*arguments, **options)
-    (batch,) = stream(batches, range(1), 0, stepper.device)
-    return stepper, batch
+    trainer, batches = build(*arguments, **options)
+    (batch,) = stream(batches, range(1), 0, trainer.device)
+    return trainer, batch
 
 
 def loss_and_gradients(*arguments, **options):
     """After one step, AdamW's and Muon's averages are multiples of the gradient. Each optimiser's are one vector."""
-    stepper, batch = first_step(*arguments, **options)
-    logged = next(logged for logged in (stepper(batch, 1) for _ in range(20)) if not logged["skipped"])  # fp16's scale
-    assert stepper.compiled == options.get("compiled", False)
-    state = {tuple(name.split(".", 1)): value.flatten() for name, value in sorted(stepper.optimizer.state().items())}
+    trainer, batch = first_step(*arguments, **options)
+    logged = next(logged for logged in (trainer(batch, 1) for _ in range(20)) if not logged["skipped"])  # fp16's scale
+    assert trainer.compiled == options.get("compiled", False)
+    state = {tuple(name.split(".", 1)): value.flatten() for name, value in sorted(trainer.optimizer.state().items())}
     moments = [{name: value for (key, name), value in state.items() if key == kind} for kind in ("exp_avg", "momentum")]
-    unseen = {name for name in stepper.optimizer.parameters if not any(name in each for each in moments)}
+    unseen = {name for name in trainer.optimizer.parameters if not any(name in each for each in moments)}
     assert not unseen
     return logged["loss"].item(), [torch.cat(list(each.values())).double().cpu() for each in moments if each]
 
@@ -74,9 +74,9 @@ class HostReads(TorchDispatchMode):
 @pytest.mark.parametrize("recipe", RECIPES)
 @pytest.mark.parametrize("device", DEVICES)
 def test_the_host_reads_no_tensor_during_a_step(sources, recipe, device):
-    stepper, batch = first_step(sources, recipe, device, "bf16")
+    trainer, batch = first_step(sources, recipe, device, "bf16")
     with HostReads() as reads:
-        loss = stepper(batch, 1)["loss"]
+        loss = trainer(batch, 1)["loss"]
         assert not reads.seen
         loss.item()
     assert reads.seen
@@ -84,15 +84,15 @@ def test_the_host_reads_no_tensor_during_a_step(sources, recipe, device):
 
 @pytest.mark.parametrize("recipe", ["pretrain recompute=true", "finetune dcvit"])
 @pytest.mark.parametrize("device", DEVICES)
-def test_a_stepper_is_freed_without_the_garbage_collector(sources, recipe, device):
+def test_a_trainer_is_freed_without_the_garbage_collector(sources, recipe, device):
     """Or its memory would outlive it, and be freed in a forked loader worker."""
     take_steps(*build(sources, recipe, device, "fp32"), 1)  # an import that fails keeps its frames, and torch has some
     gc.disable()
     try:
-        stepper, batches = build(sources, recipe, device, "fp32")
-        take_steps(stepper, batches, 3)
-        parts = [weakref.ref(part) for part in (stepper, stepper.optimizer, *stepper.task.modules())]
-        del stepper
+        trainer, batches = build(sources, recipe, device, "fp32")
+        take_steps(trainer, batches, 3)
+        parts = [weakref.ref(part) for part in (trainer, trainer.optimizer, *trainer.objective.modules())]
+        del trainer
         assert not [part() for part in parts if part() is not None]
     finally:
         gc.enable()
@@ -100,8 +100,8 @@ def test_a_stepper_is_freed_without_the_garbage_collector(sources, recipe, devic
 
 @needs_gpu
 def test_tf32_is_on_within_a_cuda_step_and_off_after_it(sources):
-    stepper, batch = first_step(sources, "pretrain", "cuda", "fp32")
+    trainer, batch = first_step(sources, "pretrain", "cuda", "fp32")
     seen = []
-    stepper.task.register_forward_hook(lambda *_: seen.append(torch.backends.cuda.matmul.allow_tf32))
-    stepper(batch, 1)
+    trainer.objective.register_forward_hook(lambda *_: seen.append(torch.backends.cuda.matmul.allow_tf32))
+    trainer(batch, 1)
     assert seen == [True] and not torch.backends.cuda.matmul.allow_tf32

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import tifffile
 
-from icvit.jobs.shards import shards
+from icvit.commands.shards import shards
 
 
 @pytest.fixture(autouse=True)

@@ -12,8 +12,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 from PIL import Image
 from support import REAL_DATA, needs_real_data
 
-from icvit.data.packing import arrays
 from icvit.errors import UserError
+from icvit.packing.readers import arrays
 
 
 def nodata_tag(text):
@@ -74,7 +74,7 @@ def test_random_shapes_types_and_layouts_survive_bit_for_bit(seed, pack, images,
     assert (whole.dtype, whole.shape, whole.tobytes()) == (dtype, shape, image.tobytes())
     side = int(rng.integers(8, 30))
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("icvit.data.packing.plan.BLOCK_BYTES", 1)  # each tile is a window read of its own
+        patch.setattr("icvit.packing.plan.BLOCK_BYTES", 1)  # each tile is a window read of its own
         patch.setattr(arrays, "MAPPED_BYTES", 300)
         covered = np.zeros(shape[1:], bool)
         for id, tile in images(pack(name, axes=axes, tile=side)).items():

@@ -293,7 +293,7 @@ def test_sentinel_bands_are_brought_to_the_finest_grid(noise, pack, images):
         Path("scene", f"{name}.jp2").write_bytes(imagecodecs.jpeg2k_encode(pixels, codecformat="jp2", reversible=True))
     whole = np.stack([band.repeat(48 // len(band), 0).repeat(48 // len(band), 1) for band in bands.values()])
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("icvit.data.packing.plan.BLOCK_BYTES", 1)
+        patch.setattr("icvit.packing.plan.BLOCK_BYTES", 1)
         tiles = list(images(pack("scene", pattern="band", tile=25)).values())
     assert_array_equal(tiles, [whole[:, y : y + 25, x : x + 25] for y in (0, 23) for x in (0, 23)])
 

@@ -11,16 +11,16 @@ import pytest
 from support import ROOT
 
 import icvit
+from icvit.commands.demo import demo_commands
 from icvit.errors import UserError
 from icvit.evaluation import chammi_files
-from icvit.jobs.demo import demo_commands
-from icvit.jobs.sources import open_sources
-from icvit.training.run import Run
+from icvit.packing.sources import open_sources
+from icvit.runs.run import Run
 
 
 @pytest.fixture
 def folder(save, monkeypatch):
-    monkeypatch.setattr("icvit.data.packing.plan.SHARD_SAMPLES", 4)
+    monkeypatch.setattr("icvit.packing.plan.SHARD_SAMPLES", 4)
     return {f"{number}.tif": save(f"set/{number}.tif") for number in range(8)}
 
 
@@ -122,7 +122,7 @@ def test_the_cache_evicts_what_was_used_longest_ago(folder, monkeypatch):
 
 def test_another_process_keeps_its_copy_until_it_is_killed(folder, monkeypatch):
     monkeypatch.setenv("ICVIT_CACHE_GB", "0")
-    job = "from icvit.jobs.sources import *; (s,) = open_sources('set'); print(s.address, flush=True); input()"
+    job = "from icvit.packing.sources import *; (s,) = open_sources('set'); print(s.address, flush=True); input()"
     with subprocess.Popen([sys.executable, "-c", job], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as reader:
         theirs = Path(reader.stdout.readline().decode().strip())
         open_sources(shutil.copytree("set", "second"))

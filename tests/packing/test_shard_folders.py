@@ -14,19 +14,19 @@ from numpy.testing import assert_allclose, assert_array_equal
 from PIL import Image
 from support import REAL_DATA, needs_real_data
 
-from icvit.data.packing import pack as packing
-from icvit.data.packing.listings import list_source
-from icvit.data.packing.options import Options
+from icvit.commands.inspect_shards import inspect_shards, print_shards
+from icvit.commands.shards import shards
 from icvit.errors import UserError
-from icvit.jobs.inspect_shards import inspect_shards, print_shards
-from icvit.jobs.shards import shards
-from icvit.jobs.sources import open_sources
+from icvit.packing import pack as packing
+from icvit.packing.listings.dispatch import list_source
+from icvit.packing.options import Options
+from icvit.packing.sources import open_sources
 
 
 @pytest.fixture
 def folder(save, monkeypatch):
     """Twelve train and four test images in `set`, for shards of four."""
-    monkeypatch.setattr("icvit.data.packing.plan.SHARD_SAMPLES", 4)
+    monkeypatch.setattr("icvit.packing.plan.SHARD_SAMPLES", 4)
     paths = [f"{'train' if number < 12 else 'test'}/{'ab'[number % 2]}/{number}.tif" for number in range(16)]
     return {path: save(f"set/{path}") for path in paths}
 

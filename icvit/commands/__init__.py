@@ -1,0 +1,1 @@
+"""One function for each command. They are also the Python API."""

@@ -1,0 +1,116 @@
+"""`icvit shards`: images in, a shard folder out."""
+
+import shutil
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from icvit.console import say
+from icvit.data.shards import MANIFEST, Source
+from icvit.errors import UserError, require, suggest
+from icvit.packing.benchmarks import FORMATS
+from icvit.packing.entries import Entry
+from icvit.packing.listings.dispatch import grouped, list_source
+from icvit.packing.options import SPLITS, Options, parse_channels, parse_reduce, parse_split
+from icvit.packing.ownership import STAGING, own_files
+from icvit.packing.pack import pack
+
+ALWAYS = ("source", "out", "format", "seed", "overwrite", "workers")  # the options that every format takes
+
+
+def shards(
+    source: str | Path,
+    out: str | Path,
+    *,
+    format: str | None = None,
+    channels: str | Sequence[str] | None = None,
+    axes: str | None = None,
+    reduce: str | None = None,
+    tile: int | None = None,
+    crop: int | None = None,
+    pattern: str | None = None,
+    upsample: bool = False,
+    nodata: float | None = None,
+    split: str | None = None,
+    group: str | None = None,
+    remap: str | None = None,
+    name: str | None = None,
+    seed: int = 0,
+    append: bool = False,
+    overwrite: bool = False,
+    skip_bad: bool = False,
+    workers: int | None = None,
+) -> Source | list[Source]:
+    """Pack an image, a folder or a table into the shard folder `out`. The options are those of `icvit shards`.
+
+    The formats chammi and chammi75 give a list of sources, each in a folder of its own within `out`.
+    """
+    given = [option for option, value in locals().items() if value is not None and value is not False]
+    source, out = Path(source).expanduser(), Path(out).expanduser()
+    require(not (append and overwrite), "--append keeps a set and --overwrite replaces it. Give one of them.")
+    require(not out.is_file(), f"--out {out} is a file. Name a folder.")
+    options = Options(
+        channels=parse_channels(channels),
+        axes=axes.upper() if axes else None,
+        reduce=parse_reduce(reduce),
+        tile=tile,
+        crop=crop,
+        nodata=nodata,
+        upsample=upsample or pattern == "band",
+        split=parse_split(split),
+        seed=seed,
+    )
+
+    def pack_into(folder: Path, entries: list[Entry]) -> Source:
+        kept = not overwrite and folder / MANIFEST in own_files(folder)
+        kept_name = Source(str(folder)).name if kept else folder.resolve().name
+        modes = {"append": append, "overwrite": overwrite, "skip_bad": skip_bad, "by_wells": group is None}
+        modes["published"] = format is not None and "split" not in FORMATS[format].options
+        with _alone_in(folder):
+            own = _with_default_split(options, format, entries)
+            packed = pack(entries, folder, name or kept_name, own, **modes, workers=workers)
+        counts = ", ".join(f"{packed.count(split):,} {split}" for split in SPLITS if packed.count(split))
+        say(f"{folder} holds {counts} samples with the channels {', '.join(packed.channel_names)}.")
+        return packed
+
+    if format is None:
+        return pack_into(out, list_source(source, pattern, group, centres=crop is not None, remap=remap))
+    sources = []
+    for part, entries in _list_format(format, source, given):
+        if not part:
+            return pack_into(out, grouped(entries, group))
+        require(not (out / MANIFEST).exists(), f"{out} holds another set. Choose another --out.")
+        if not (out / part / MANIFEST).exists():  # the sources packed so far must not pass for all of them
+            (out / STAGING).mkdir(parents=True, exist_ok=True)
+        sources.append(pack_into(out / part, grouped(entries, group)))
+    shutil.rmtree(out / STAGING, ignore_errors=True)
+    return sources
+
+
+def _list_format(format: str, source: Path, given: list[str]) -> Iterable[tuple[str, list[Entry]]]:
+    require(format in FORMATS, f"--format {format} is not known. {suggest(format, FORMATS)}")
+    require(source.exists(), f"{source} does not exist. Name the folder of the download.")
+    refused = [f"--{option.replace('_', '-')}" for option in given if option not in (*ALWAYS, *FORMATS[format].options)]
+    require(not refused, f"--format {format} sets its own rows and layout, and takes no {', '.join(refused)}.")
+    return FORMATS[format].listing(source)
+
+
+def _with_default_split(options: Options, format: str | None, entries: list[Entry]) -> Options:
+    shares = FORMATS[format].default_split if format else None
+    if not shares or options.split or entries[0].split:
+        return options
+    say(f"The download names no splits, so whole groups are dealt as by --split {shares}.")
+    return replace(options, split=parse_split(shares))
+
+
+@contextmanager
+def _alone_in(out: Path) -> Iterator[None]:
+    out.mkdir(parents=True, exist_ok=True)
+    try:
+        with FileLock(out / ".lock", timeout=0):
+            yield
+    except Timeout:
+        raise UserError(f"Another process is packing into {out}. Wait for it, or choose another --out.") from None

@@ -1,0 +1,1 @@
+"""Augmentations: workers draw them, and the training device applies them."""

@@ -1,0 +1,140 @@
+"""A frozen model with its preprocessing. Commands and the Python API both go through it."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import asdict
+from typing import Any
+
+import torch
+from einops import rearrange
+from torch import Tensor
+
+from icvit import compiler, hardware
+from icvit.data.images import Inputs, Preprocessing
+from icvit.data.scaling import level_count
+from icvit.data.shards import Channel
+from icvit.errors import require
+from icvit.inference.config import EmbedConfig, FeatureConfig
+from icvit.models.channel_vit import ChannelViT
+from icvit.models.levels import level_features
+from icvit.models.pooling import Tokens
+from icvit.models.vit import ViT
+from icvit.weights.description import Description
+
+# `features` (n, G, F), where G is 1 or the number of channels. From a finetuned model also `logits` (n, classes), and
+# `channel_weights` (n, C) where its pooling has them.
+Outputs = dict[str, Tensor]
+
+# A batch's tokens times their width. On a CPU larger ones fall out of the cache and run slower; a GPU's take 4 GB.
+BATCH_VALUES = {"cpu": 2**21, "cuda": 2**27}
+
+
+class FrozenModel:
+    def __init__(
+        self,
+        model: ViT | ChannelViT,
+        description: Description,
+        channels: Sequence[str],
+        statistics: Sequence[Channel] | None,
+        config: EmbedConfig,
+        trained_source: int = 0,
+        nodata: float | None = None,
+    ) -> None:
+        """For a finetuned model, `trained_source` says whose channel embeddings and classes apply."""
+        self.model, self.description, self.config = model, description, config
+        self.channels, self.statistics, self.nodata = list(channels), statistics, nodata
+        self.trained_source = trained_source
+        self.compiles_well: bool | None = None  # on a GPU, once the first compiled batch has been checked
+        self.classes = description.sources[trained_source].classes if description.finetuned else []
+        self.multi_label = bool(description.finetuned and description.finetuned.classifier.multi_label)
+        backbone = description.backbone
+        cap = None if description.finetuned else config.input.max_size
+        self.size = config.input.size or min(backbone.image_size, cap or backbone.image_size)
+        self.grid = backbone.grid(self.size, "input.size")
+        self.fit = config.input.fit or description.fit
+        self.appends_levels = bool(level_count(description.normalize)) and not description.finetuned
+        require(config.features.blocks <= backbone.depth, f"features.blocks can be at most {backbone.depth}.")
+        fused = description.sources[0].channel_names if backbone.in_channels > 1 else []
+        unknown = [name for name in channels if fused and name not in fused]
+        require(not unknown, f"This early-fusion model reads {', '.join(fused)}, and not {', '.join(unknown)}.")
+        self.slots = [fused.index(name) for name in channels if fused]
+
+    @property
+    def device(self) -> torch.device:
+        return next(self.model.parameters()).device
+
+    @property
+    def precision(self) -> hardware.Precision:
+        return hardware.pick_precision(self.config.precision, self.device)
+
+    @property
+    def preprocessing(self) -> Preprocessing:
+        normalize, interpolation = self.description.normalize, self.config.input.interpolation
+        return Preprocessing(normalize, self.statistics, self.size, self.fit, interpolation, self.nodata)
+
+    def settings(self) -> dict[str, dict[str, Any]]:
+        """`input` and `features` as they apply, for the record of an output."""
+        features = asdict(self.config.features)
+        if not level_count(self.description.normalize):
+            del features["levels"]
+        elif features["levels"] is None:
+            features["levels"] = True
+        return {"input": asdict(self.config.input) | {"fit": self.fit}, "features": features}
+
+    def inputs(self, stacks: Sequence[Inputs]) -> Inputs:
+        """What `preprocessing.scale` gave -> one batch, on the model's device and in its dtype."""
+        parameter = next(self.model.parameters())
+        planes, levels = self.preprocessing.resize([Inputs(*(part.to(self.device) for part in s)) for s in stacks])
+        if self.description.finetuned and self.config.features.levels is False:
+            levels = torch.zeros_like(levels)  # as of a usual plane
+        return Inputs(planes.to(parameter.dtype), levels.to(parameter.dtype))
+
+    def __call__(self, inputs: Inputs, features: FeatureConfig | None = None) -> Outputs:
+        """With other `features` than the config's, if given."""
+        if isinstance(self.model, ChannelViT):
+            pooled, logits = self.model(inputs.planes, self.ids(), self.trained_source, inputs.levels)
+            weights = {} if pooled.channel_weights is None else {"channel_weights": pooled.channel_weights}
+            return {"features": pooled.feature[:, None], "logits": logits, **weights}
+        choice = features or self.config.features
+        found = self.model.features(self._in_slots(inputs.planes, make_up=True), choice.blocks, choice.mean_patch)
+        if self.appends_levels and choice.levels is not False:
+            levels = self._in_slots(inputs.levels, make_up=False)
+            levels = rearrange(levels, "b (g c) l -> b g (c l)", g=found.shape[1])
+            found = torch.cat([found, level_features(levels, self.description.backbone.width)], dim=2)
+        return {"features": hardware.widen(found).mean(dim=1, keepdim=True) if choice.channels == "mean" else found}
+
+    def tokens(self, inputs: Inputs) -> Tokens:
+        """The last block's output, after the final norm."""
+        model, source = self.model, self.trained_source
+        if isinstance(model, ChannelViT):
+            return model.encode(model.embed(inputs.planes, self.ids(), source, inputs.levels), source)
+        patches = model.patch_embed(self._in_slots(inputs.planes, make_up=True)) + model.positions(self.size, self.size)
+        tokens = model.encode(model.prepend(patches))
+        return Tokens(tokens[:, :, : model.leading], tokens[:, :, model.leading :])
+
+    def ids(self) -> Tensor:
+        """Of the channels, in a finetuned model."""
+        assert isinstance(self.model, ChannelViT)
+        return self.model.ids_of(self.trained_source, self.channels)
+
+    def batch_size(self, planes: int) -> int:
+        """The most images at a time, where each has so many `planes`."""
+        values = planes * (self.grid**2 + 1) * self.description.backbone.width
+        return max(1, min(self.config.batch_size, BATCH_VALUES.get(self.device.type, BATCH_VALUES["cpu"]) // values))
+
+    def compute(self, work: Callable[[], Outputs], planes: int) -> Outputs:
+        """Without gradients, in the config's precision, and compiled if a job of so many `planes` repays it."""
+        flop = planes * self.description.backbone.flop(self.grid**2 + 1)
+        compiled = self.compiles_well is not False and compiler.should_compile(self.config.compile, self.device, flop)
+        with torch.no_grad(), hardware.autocast(self.device, self.precision), hardware.tf32(self.device):
+            if compiled and self.compiles_well is None and self.device.type == "cuda":
+                compiled = self.compiles_well = compiler.agrees_with_plain(work)
+            with compiler.compiling(compiled):
+                return work()
+
+    def _in_slots(self, values: Tensor, make_up: bool) -> Tensor:
+        """For early fusion: (B, k, ...) -> (B, C, ...). Absent channels are 0, and the others may `make_up` for it."""
+        if not self.slots:
+            return values
+        filled = values.new_zeros(len(values), self.description.backbone.in_channels, *values.shape[2:])
+        filled[:, self.slots] = values * (filled.shape[1] / len(self.slots) if make_up else 1)
+        return filled

@@ -1,1 +1,0 @@
-"""One function per command: settings in, wiring, files out."""

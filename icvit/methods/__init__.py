@@ -1,0 +1,1 @@
+"""Ways to train. Each has its settings, batches, heads and losses."""

@@ -1,0 +1,1 @@
+"""Pretraining by self-distillation: DINO, iBOT and DINOv2."""

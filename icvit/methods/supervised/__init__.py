@@ -1,0 +1,1 @@
+"""Finetuning with labels: every recipe of `icvit finetune`."""

@@ -1,0 +1,1 @@
+"""Which images a folder or a table names."""

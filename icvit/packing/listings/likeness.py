@@ -1,0 +1,82 @@
+"""Whether files are the channels of one image, where their names leave that open."""
+
+from pathlib import Path
+
+import numpy as np
+
+from icvit.errors import UserError
+from icvit.packing.listings.patterns import Reading
+from icvit.packing.options import Options
+from icvit.packing.origins import File
+from icvit.packing.reader import Header, Window, open_images
+
+FEWEST_PAIRS, MOST_PAIRS = 4, 32
+SMALLEST_SIDE, LARGEST_WINDOW = 4, 256
+STANDARD_ERRORS = 5  # by which pairs must be more alike than other files are
+FLATTENED = Options(reduce={"Z": "max", "T": "max"})
+
+
+def seem_channels(folder: Path, reading: Reading) -> bool:
+    """Colour files seldom are, and nor are files of different sizes in different folders."""
+    if reading.names == "state":
+        return True
+    try:
+        headers = [_header(folder / file) for file in reading.images[0][:3]]
+        grey = all(header and len(header.channels) == 1 for header in headers)
+        if not grey or (reading.pattern != "suffix" and len(set(map(_size, headers))) > 1):
+            return False
+        pairs = [(folder / files[0], folder / files[1]) for files in reading.images[:MOST_PAIRS]]
+        return reading.names == "suggest" or _show_the_same_things(pairs)
+    except UserError:  # it is reported later, with the other unreadable files
+        return reading.pattern in ("suffix", "stain")
+
+
+def _show_the_same_things(pairs: list[tuple[Path, Path]]) -> bool:
+    """The channels of an image share its size and its objects. Images of two classes share no more than any others."""
+    sizes = [(_size(_header(first)), _size(_header(second))) for first, second in pairs]
+    if len(pairs) < FEWEST_PAIRS or any(first != second or min(first) < SMALLEST_SIDE for first, second in sizes):
+        return False
+    if len(set(sizes)) > 1:
+        return True
+    first, second = (np.stack([_centre(pair[side]) for pair in pairs]) for side in (0, 1))
+    if (first == second).all():  # copies
+        return False
+    return _correlate(first, second) or _correlate(_edges(first), _edges(second))
+
+
+def _edges(planes: np.ndarray) -> np.ndarray:
+    """Where the objects are, whether bright or dark."""
+    return np.hypot(*np.gradient(planes, axis=(1, 2)))
+
+
+def _correlate(first: np.ndarray, second: np.ndarray) -> bool:
+    correlations = _standardized(first) @ _standardized(second).T
+    paired = np.eye(len(first), dtype=bool)
+    error = correlations[~paired].std() / np.sqrt(len(first))
+    return bool(abs(correlations[paired].mean()) > STANDARD_ERRORS * error)
+
+
+def _header(path: Path) -> Header | None:
+    with open_images([File(str(path))], FLATTENED) as images:
+        return images[0].header if len(images) == 1 and not images[0].header.planes else None
+
+
+def _size(header: Header | None) -> tuple[int, int]:
+    return (header.height, header.width) if header else (0, 0)
+
+
+def _centre(path: Path) -> np.ndarray:
+    with open_images([File(str(path))], FLATTENED) as (image,):
+        full = _size(image.header)
+        height, width = (min(length, LARGEST_WINDOW) for length in full)
+        pixels = image.read({}, Window((full[0] - height) // 2, (full[1] - width) // 2, height, width))
+    return np.nan_to_num(pixels[0].astype(np.float64), posinf=0, neginf=0)
+
+
+def _standardized(planes: np.ndarray) -> np.ndarray:
+    """(n, pixels) of unit length, without what all have in common, such as a cell in the middle."""
+    planes = planes.reshape(len(planes), -1)
+    for axis in (1, 0):
+        planes = planes - planes.mean(axis=axis, keepdims=True)
+        planes /= np.linalg.norm(planes, axis=1, keepdims=True).clip(min=1e-9)
+    return planes

@@ -1,0 +1,158 @@
+"""One file per channel: which files form an image."""
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator
+from typing import Literal, NamedTuple
+
+from icvit.errors import UserError, require
+from icvit.packing.splits import split_named
+
+# Names that say what a channel shows, as hardly any class does.
+STAIN = r"dapi|hoechst\d*|e?[gycrb]fp|mcherry|fitc|tritc|cy[2357]|(?:alexa|af)\d{3}|phalloidin|brightfield|darkfield"
+CHANNEL_FOLDER = re.compile(
+    rf"(?<![a-z])({STAIN})(?![a-z])|^(dna|rna|bf|dic|phase|nir|v[vh]|masks?|\d{{3}}nm|(ch|channel|band)[ _-]?\d+)$",
+    re.IGNORECASE,
+)
+# Names that a channel or a class may have.
+MARKER = r"nuc(?:lei|leus|lear)?|cyto(?:plasm)?|mito(?:chondria)?|membrane|golgi|actin|tubulin|dna|ki-?67|cd\d+[a-z]?"
+MARKER_FOLDER = re.compile(
+    rf"(?<![a-z])({MARKER}|protein|marker|stain|seg(mentation)?|label)s?(?![a-z])"
+    r"|^(er|agp|red|green|blue|yellow|ir|depth|thermal|gt|[bcdw]\d\d?a?|[3-7]\d\d)$",
+    re.IGNORECASE,
+)
+BATCH_FOLDER = re.compile(
+    r"(plate|batch|rep(licate)?|run|exp(eriment)?|day|well|field|site|fov|slide|sample|patient|donor)[ _-]?[a-z]?\d+",
+    re.IGNORECASE,
+)
+# Patterns without a name of their own, for messages.
+BY_FILE_NAME = r"/(?P<channel>[^/.]+)\.[^/]+$"  # point1/CD3.tif
+BY_MARKER = rf"(?i)(?<![a-z])(?P<channel>{MARKER})(?![a-z])[^/]*$"
+BY_LASER = r"[_-](?P<channel>405|488|555|56[18]|594|63[37]|64[07])(?:nm)?\.[^/]+$"
+BY_NUMBER = r"(?i)[_-](?P<channel>c0+\d)\.[^/]+$"
+# Files belong together when their paths are equal but for the groups `channel` and `ignore*`.
+READY = {
+    "ch": r"(?<![a-z])(?P<channel>ch\d+)[^/]*$",
+    "w": r"_(?P<channel>w\d)(?P<ignore>[0-9a-f]{8}-[0-9a-f-]{27}|[a-z ][^_./]*)?[_.][^/]*$",
+    "d": r"f\d\d(?P<channel>d\d)\.\w+$",
+    "band": r"(?:^|/)(?P<ignore_folder>R\d0m/)?(?!MSK_)(?:[^/]*_)?(?P<channel>B(?:8A|\d\d?))(?P<ignore>_\d0m)?\.\w+$",
+    "imagej": r"(?:^|/)(?P<channel>C\d)-[^/]*$",
+    "suffix": r"[_-](?P<channel>[a-z][a-z0-9]*)(?:\.ome)?\.\w+$",
+    "stain": rf"(?<![a-z])(?P<channel>{STAIN})(?![a-z])[^/]*$",
+    "folder": r"(?P<channel>[^/]+)/[^/]+$",
+}
+
+
+def compile_pattern(pattern: str) -> re.Pattern[str]:
+    try:
+        compiled = re.compile(READY[pattern], re.IGNORECASE) if pattern in READY else re.compile(pattern)
+    except re.error as error:
+        raise UserError(f"--pattern {pattern} is not a regular expression ({error}). Correct it.") from error
+    require(
+        compiled.groupindex,
+        f"--pattern {pattern}: use one of {', '.join(READY)} or none, or a regular expression with named groups, "
+        r"such as '_(?P<channel>[a-z]+)\.tif'.",
+    )
+    return compiled
+
+
+def group_files(paths: Iterable[str], pattern: re.Pattern[str]) -> dict[str, dict[str, re.Match[str]]]:
+    """For each image, the match of each channel's file. Paths that do not match are left out."""
+    images: dict[str, dict[str, re.Match[str]]] = defaultdict(dict)
+    for match in filter(None, map(pattern.search, paths)):
+        channel = match.groupdict().get("channel") or ""
+        first = images[_image_key(match)].setdefault(channel, match)
+        # Sentinel-2 repeats a band at 10, 20 and 60 m, and the finest sorts first.
+        require(
+            first is match or pattern.pattern == READY["band"],
+            f"{first.string} and {match.string} would be the same channel of one image. Use a stricter --pattern.",
+        )
+    return images
+
+
+def captured_columns(match: re.Match[str]) -> dict[str, str]:
+    return {name: text or "" for name, text in match.groupdict().items() if not _varies_by_channel(name)}
+
+
+def _varies_by_channel(group: str) -> bool:
+    return group == "channel" or group.startswith("ignore")
+
+
+def _image_key(match: re.Match[str]) -> str:
+    key = match.string
+    for start, stop in sorted(
+        (match.span(name) for name in match.re.groupindex if _varies_by_channel(name)), reverse=True
+    ):
+        key = key[:start] + key[stop:] if start >= 0 else key
+    return key
+
+
+class Reading(NamedTuple):
+    """A way to take many of a folder's files for channels."""
+
+    pattern: str
+    images: list[list[str]]  # the files of each
+    names: Literal["state", "suggest", "allow"]  # how strongly the names speak for it
+
+
+def likely_readings(paths: list[str]) -> Iterator[Reading]:
+    """By the files' names, then by each level of folders."""
+    stems = {path.rpartition("/")[2].partition(".")[0] for path in paths}
+    named = any(re.fullmatch(f"{STAIN}|{MARKER}", stem, re.IGNORECASE) for stem in stems)
+    for name in [*[BY_FILE_NAME] * named, *(name for name in READY if name != "folder"), BY_MARKER, BY_LASER]:
+        if images := _usual_images(paths, name):
+            numbered = name == "suffix" and all(re.search(r"\d\d$", channel) for channel in images[0])  # wells, fields
+            if not numbered:
+                stated = name in READY and name not in ("suffix", "stain")
+                yield Reading(name, _files(images), "state" if stated else "suggest")
+    if images := _usual_images(paths, BY_NUMBER):
+        yield Reading(BY_NUMBER, _files(images), "allow")
+    yield from sorted(_readings_by_folder(paths), key=lambda reading: reading.names != "state")
+
+
+def _readings_by_folder(paths: list[str]) -> Iterator[Reading]:
+    parents = {tuple(path.split("/")[:-1]) for path in paths}
+    levels = [{parent[level] for parent in parents if level < len(parent)} for level in range(max(map(len, parents)))]
+    varying = [level for level, names in enumerate(levels) if len(names) > 1 and not all(map(split_named, names))]
+    classes = [level for level in varying if not all(map(BATCH_FOLDER.fullmatch, levels[level]))]
+    marked = [level for level in varying if any(map(MARKER_FOLDER.search, levels[level]))]
+    for level in sorted(varying, key=lambda level: (level not in marked, -level)):
+        names, plain = levels[level], "^" + "[^/]+/" * level + "(?P<channel>[^/]+)/"
+        pattern, markers = "folder" if level == len(levels) - 1 else plain, level in marked
+        if images := _usual_images(paths, pattern):
+            unexplained = markers or not _counted(paths) or (level in classes and len(classes) > 1)
+        else:
+            pattern = plain + "(?:.*(?P<ignore>(?i:(?P=channel))))?"  # as in dapi/cell7_dapi.tif
+            images, unexplained = _usual_images(paths, pattern), markers
+        if images:
+            strong = unexplained and len(images) * len(images[0]) > 0.9 * len(paths)  # classes seldom have just as many
+            yield Reading(pattern, _files(images), "state" if _are_stains(names) else "suggest" if strong else "allow")
+
+
+def _are_stains(names: set[str]) -> bool:
+    """But gfp_positive and gfp_negative are classes."""
+    stains = {found[0].lower() for found in map(CHANNEL_FOLDER.search, names) if found}
+    return any(not all(stain in name.lower() for name in names) for stain in stains)
+
+
+def _counted(paths: list[str]) -> bool:
+    """Whether the files' names only count them, as img0 to img99 do, and so say nothing of where each was taken."""
+    names = [re.fullmatch(r"(.*?)(\d+)(\D*)", name) for name in {path.rpartition("/")[2] for path in paths}]
+    numbers = {int(name[2]) for name in names if name}
+    return len({name and (name[1], name[3]) for name in names}) == 1 and max(numbers, default=2) <= len(numbers)
+
+
+def _usual_images(paths: list[str], pattern: str) -> list[dict[str, re.Match[str]]]:
+    """Those with the commonest set of channels, if they hold over a third of the files."""
+    try:
+        images = list(group_files(paths, compile_pattern(pattern)).values())
+    except UserError:
+        return []
+    for channels, count in Counter(frozenset(image) for image in images if len(image) > 1).most_common(1):
+        if 3 * count * len(channels) > len(paths):
+            return [image for image in images if image.keys() == channels]
+    return []
+
+
+def _files(images: list[dict[str, re.Match[str]]]) -> list[list[str]]:
+    return [[image[channel].string for channel in images[0]] for image in images]

@@ -1,0 +1,154 @@
+"""Which samples the images are cut into, and which shard each goes to."""
+
+import itertools
+import math
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+
+from icvit.errors import UserError, require
+from icvit.packing import limits
+from icvit.packing.entries import Entry
+from icvit.packing.options import SPLITS, Options
+from icvit.packing.reader import Header, Window
+from icvit.packing.survey import Layout, Survey
+
+SHARD_SAMPLES = 4096
+SHARD_BYTES = 256_000_000  # before compression
+BLOCK_BYTES = 32_000_000  # neighbouring tiles and crops are read together, up to this much
+
+
+class Sample(NamedTuple):
+    row: int
+    entry: Entry
+    suffix: str
+    series: int
+    plane: tuple[tuple[str, int], ...]
+    window: Window
+    channels: tuple[int, ...]
+    block: tuple[int, int]  # which part of the image it is read with
+    files: tuple[int, ...]  # the identities of its origins
+
+    @property
+    def id(self) -> str:
+        return self.entry.id + self.suffix
+
+    @property
+    def reading(self) -> object:
+        """Equal for samples that one read of the files serves."""
+        return self.entry.origins, self.series, self.plane, self.block
+
+
+@dataclass
+class Plan:
+    samples: list[Sample] = field(default_factory=list)
+    problems: dict[str, str] = field(default_factory=dict)  # by id
+    left_out: Counter[str] = field(default_factory=Counter)  # by reason
+
+
+def plan_samples(
+    entries: Sequence[Entry], found: Survey, layout: Layout | None, options: Options, first_row: int
+) -> Plan:
+    plan = Plan()
+    for entry in entries:
+        if problem := entry.fault or found.failures.get(entry.origins):
+            plan.problems[entry.id] = problem
+        elif not (headers := found.headers[entry.origins]):
+            plan.left_out["files that belong to an OME-TIFF which begins in another file"] += 1
+        elif layout:
+            try:
+                files = found.files[entry.origins]
+                samples = list(_cut(entry, files, headers, layout, options, first_row + len(plan.samples)))
+            except UserError as error:
+                plan.problems[entry.id] = f"{entry.origins[0]}: {error}"
+                continue
+            plan.samples += samples
+            if not samples:
+                plan.left_out["crops that reach past the edge of their image"] += 1
+    return plan
+
+
+def _cut(
+    entry: Entry, files: tuple[int, ...], headers: Sequence[Header], layout: Layout, options: Options, first_row: int
+) -> Iterator[Sample]:
+    rows = itertools.count(first_row)
+    for series, header in enumerate(headers):
+        channels = layout.channel_order(entry, header)
+        pixel_bytes = len(header.channels) * np.dtype(layout.dtype).itemsize
+        _check_size(header, pixel_bytes, options, first_row)
+        for plane in itertools.product(*([(axis, index) for index in range(size)] for axis, size in header.planes)):
+            for window in _windows(entry, header, options):
+                marks = [header.part, *(f"{axis.lower()}{index}" for axis, index in plane)]
+                marks.append(f"y{window.y}x{window.x}" if options.tile else "")
+                suffix = "".join(f"#{mark}" for mark in marks if mark)
+                block = _block(window, header, pixel_bytes)
+                yield Sample(next(rows), entry, suffix, series, plane, window, channels, block, files)
+
+
+def _check_size(header: Header, pixel_bytes: int, options: Options, earlier_samples: int) -> None:
+    side = options.tile or options.crop or max(header.height, header.width)
+    height, width = min(side, header.height), min(side, header.width)
+    require(
+        height * width * pixel_bytes <= limits.DECODED_BYTES,
+        f"a sample of {len(header.channels)} x {height} x {width} is above the limit of {limits.DECODED_BYTES >> 20} "
+        "MiB. Pass --tile, such as --tile 256.",
+    )
+    tiles = math.ceil(header.height / side) * math.ceil(header.width / side) if options.tile else 1
+    require(
+        earlier_samples + tiles * math.prod(size for _, size in header.planes) <= limits.SAMPLES,
+        f"it takes the set above the limit of {limits.SAMPLES:,} samples. Use larger tiles, or pack several sets.",
+    )
+
+
+def _windows(entry: Entry, header: Header, options: Options) -> list[Window]:
+    if options.crop and entry.centre:
+        y, x = entry.centre
+        require(
+            0 <= y <= header.height and 0 <= x <= header.width,
+            f"the centre x={x}, y={y} is outside its {header.width} x {header.height} pixels. Give centres in pixels.",
+        )
+        crop = Window(y - options.crop // 2, x - options.crop // 2, options.crop, options.crop)
+        inside = 0 <= crop.y <= header.height - crop.height and 0 <= crop.x <= header.width - crop.width
+        return [crop] if inside else []
+    height, width = (min(options.tile or size, size) for size in (header.height, header.width))
+    # The last tile of a row or column moves back to end at the edge, so that no pixel is lost and no tile is a sliver.
+    ys = [*range(0, header.height - height, height), header.height - height]
+    xs = [*range(0, header.width - width, width), header.width - width]
+    return [Window(y, x, height, width) for y in ys for x in xs]
+
+
+def _block(window: Window, header: Header, pixel_bytes: int) -> tuple[int, int]:
+    """Blocks are as wide as they can be, because most files store whole rows together."""
+    pixels = BLOCK_BYTES // pixel_bytes
+    width = min(max(pixels // window.height, window.width), header.width)
+    return window.y // max(pixels // width, window.height), window.x // width
+
+
+def plan_shards(samples: Sequence[Sample], layout: Layout, seed: int) -> Iterator[tuple[str, list[Sample]]]:
+    """Each shard's split and samples. Blocks are shuffled over the shards, and the writer shuffles within each."""
+    pixel_bytes = len(layout.names) * np.dtype(layout.dtype).itemsize
+    for split in SPLITS:
+        by_reading = defaultdict(list)
+        for sample in samples:
+            if sample.entry.split == split:
+                by_reading[sample.reading].append(sample)
+        blocks = list(by_reading.values())
+        shuffled = [
+            sample for index in np.random.default_rng(seed).permutation(len(blocks)) for sample in blocks[index]
+        ]
+        sizes = [sample.window.height * sample.window.width * pixel_bytes for sample in shuffled]
+        yield from ((split, shuffled[part]) for part in _even_parts(sizes))
+
+
+def _even_parts(sizes: Sequence[int]) -> Iterator[slice]:
+    """As few runs as the limits of a shard allow, of about one size so that workers finish together."""
+    parts = max(math.ceil(len(sizes) / SHARD_SAMPLES), math.ceil(sum(sizes) / SHARD_BYTES), 1)
+    share, start, held = sum(sizes) / parts, 0, 0
+    for stop, size in enumerate(sizes, 1):
+        held += size
+        if held >= share or stop - start == SHARD_SAMPLES or stop == len(sizes):
+            yield slice(start, stop)
+            start, held = stop, 0

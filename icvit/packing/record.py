@@ -1,0 +1,66 @@
+"""What a shard folder was packed from, kept so that it can be checked against its source and added to."""
+
+import json
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Self
+
+from icvit.data.moments import Moments
+from icvit.data.shards import FORMAT_VERSION, MANIFEST, Channel, Manifest, Shard
+from icvit.errors import UserError
+from icvit.files import check_format, write_text
+from icvit.packing.entries import digest
+from icvit.packing.options import Options
+from icvit.packing.survey import Layout
+from icvit.packing.writer import Receipt
+
+
+@dataclass
+class Record:
+    options: Options
+    layout: Layout | None = None
+    stamps: dict[str, str] = field(default_factory=dict)  # of every entry that was listed, by id
+    skipped: dict[str, str] = field(default_factory=dict)  # reasons, by id
+    receipts: list[Receipt] = field(default_factory=list)
+    rows: int = 0
+    format_version: int = FORMAT_VERSION
+    by_wells: bool = True
+
+    @property
+    def shards(self) -> list[Shard]:
+        return [receipt.shard for receipt in self.receipts if receipt.shard]
+
+    @classmethod
+    def load(cls, folder: Path) -> Self:
+        path = record_path(folder, Manifest.load(str(folder / MANIFEST)).shards)
+        try:
+            fields = json.loads(path.read_bytes())
+            check_format(path, fields["format_version"], FORMAT_VERSION)
+            fields["receipts"] = [Receipt.from_json(receipt) for receipt in fields["receipts"]]
+            return cls(**fields | {"options": Options(**fields["options"]), "layout": Layout(**fields["layout"])})
+        except (OSError, ValueError, KeyError, TypeError) as error:
+            raise UserError(
+                f"{path} is not a readable packing record ({error}). Pack again with --overwrite."
+            ) from error
+
+    def save(self, folder: Path) -> None:
+        write_text(record_path(folder, self.shards), json.dumps(vars(self), default=asdict))
+
+    def manifest(self, name: str) -> Manifest:
+        assert self.layout
+        training = [receipt for receipt in self.receipts if receipt.shard and receipt.shard.split == "train"]
+        channels = []
+        for number, channel in enumerate(self.layout.names):
+            moments = Moments()
+            for receipt in training or self.receipts:
+                moments.merge(receipt.moments[number])
+            channels.append(Channel(channel, *moments.summary()))
+        heights = [height for receipt in self.receipts for height in receipt.heights]
+        widths = [width for receipt in self.receipts for width in receipt.widths]
+        height, width = (min(heights), max(heights)), (min(widths), max(widths))
+        return Manifest(name, self.layout.dtype, channels, self.shards, height, width, by_wells=self.by_wells)
+
+
+def record_path(folder: Path, shards: list[Shard]) -> Path:
+    """Named after the shards it describes, so that replacing the manifest switches to the new record in one step."""
+    return folder / "index" / f"_record-{digest([shard.digest for shard in shards])}.json"

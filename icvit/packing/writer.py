@@ -1,0 +1,213 @@
+"""One shard: its samples read, encoded and written, with its index and a receipt."""
+
+import itertools
+import json
+import os
+import sys
+import tarfile
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import asdict, dataclass, field
+from functools import cache
+from pathlib import Path
+from typing import Any, BinaryIO, NamedTuple, Self
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from icvit.data.digests import plane_digest
+from icvit.data.moments import Moments, valid_values
+from icvit.data.shards import IDENTITY_SCHEMA, INDEX_SCHEMA, USER_COLUMN_PREFIX, Shard, checksum, encode_plane
+from icvit.errors import UserError
+from icvit.files import atomic, write_text
+from icvit.packing.entries import digest
+from icvit.packing.options import Options
+from icvit.packing.plan import Sample
+from icvit.packing.reader import Window, open_images
+from icvit.packing.survey import Layout
+
+
+@dataclass(frozen=True)
+class ShardPlan:
+    folder: Path
+    name: str
+    split: str
+    samples: list[Sample]
+    layout: Layout
+    options: Options
+    key: str  # stands for everything that decides the shard's content
+
+
+@dataclass
+class Receipt:
+    """What writing a shard came to. It is saved last, so a shard with a receipt is whole."""
+
+    key: str
+    moments: list[Moments]
+    shard: Shard | None = None  # None if no sample was left
+    heights: list[int] = field(default_factory=list)  # least and greatest
+    widths: list[int] = field(default_factory=list)
+    empty_tiles: int = 0
+    problems: dict[str, str] = field(default_factory=dict)
+
+    @classmethod
+    def from_json(cls, fields: dict[str, Any]) -> Self:
+        moments = [Moments(**channel) for channel in fields["moments"]]
+        fields = fields | {"moments": moments, "shard": fields["shard"] and Shard(**fields["shard"])}
+        return cls(**fields)
+
+
+class _Encoded(NamedTuple):
+    sample: Sample
+    nodata: float | None
+    members: list[bytes]
+    digests: list[int]
+
+
+def shard_files(folder: Path, name: str) -> tuple[Path, Path]:
+    return folder / f"{name}.tar", folder / "index" / f"{name}.parquet"
+
+
+def earlier_receipt(task: ShardPlan) -> Receipt | None:
+    """The receipt of an interrupted run that had finished this very shard."""
+    try:
+        receipt = Receipt.from_json(json.loads((task.folder / f"{task.name}.json").read_bytes()))
+    except (OSError, ValueError, KeyError, TypeError):
+        return None
+    tar, index = shard_files(task.folder, task.name)
+    whole = receipt.shard and index.exists() and tar.exists() and tar.stat().st_size == receipt.shard.bytes
+    return receipt if whole and receipt.key == task.key and not receipt.problems else None
+
+
+def write_shard(task: ShardPlan) -> Receipt:
+    receipt, saved = Receipt(task.key, [Moments() for _ in task.layout.names]), task.folder / f"{task.name}.json"
+    saved.unlink(missing_ok=True)
+    tar, index = shard_files(task.folder, task.name)
+    with atomic(tar) as partial, partial.open("wb", buffering=2**16) as file:
+        rows = _write_tar(file, _shuffled(task, receipt), task.layout.names)
+    _drop_from_page_cache(tar)
+    if rows:
+        _write_index(index, rows)
+        unsaid = ("offsets", "sizes", *IDENTITY_SCHEMA.names)
+        content = [[value for column, value in row.items() if column not in unsaid] for row in rows]
+        columns = [column for column in rows[0] if column not in IDENTITY_SCHEMA.names]
+        receipt.shard = Shard(task.name, task.split, len(rows), tar.stat().st_size, digest(columns, content))
+        receipt.heights, receipt.widths = (_span(row[side] for row in rows) for side in ("height", "width"))
+    write_text(saved, json.dumps(asdict(receipt)))
+    return receipt
+
+
+def _drop_from_page_cache(path: Path) -> None:
+    """The next shard then reuses these pages, which costs the kernel far less than finding fresh ones."""
+    if hasattr(os, "posix_fadvise"):
+        with path.open("rb") as file:
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+def _span(values: Iterable[int]) -> list[int]:
+    ordered = sorted(values)
+    return [ordered[0], ordered[-1]]
+
+
+def _shuffled(task: ShardPlan, receipt: Receipt) -> Iterable[_Encoded]:
+    blocks = [list(block) for _, block in itertools.groupby(task.samples, lambda sample: sample.reading)]
+    encoded = (item for block in blocks for item in _encode_block(block, task, receipt))
+    if len(blocks) == len(task.samples):  # the plan shuffled them already, so none need be held
+        return encoded
+    held = list(encoded)
+    return [held[index] for index in np.random.default_rng(task.options.seed).permutation(len(held))]
+
+
+def _encode_block(block: Sequence[Sample], task: ShardPlan, receipt: Receipt) -> Iterator[_Encoded]:
+    """Read neighbouring samples at once, and note their statistics and any failure in `receipt`."""
+    first, bounds = block[0], _bounds([sample.window for sample in block])
+    try:
+        with open_images(first.entry.origins, task.options) as images:
+            image = images[first.series]
+            pixels, nodata = image.read(dict(first.plane), bounds), image.header.nodata
+    except UserError as error:
+        receipt.problems |= {sample.id: str(error) for sample in block}
+        return
+    for sample in block:
+        window = sample.window._replace(y=sample.window.y - bounds.y, x=sample.window.x - bounds.x)
+        planes = [
+            np.ascontiguousarray(pixels[channel, *window.slices], task.layout.dtype) for channel in sample.channels
+        ]
+        values = [valid_values(plane, nodata) for plane in planes]
+        if task.options.tile and all((valid == valid[:1]).all() for valid in values):
+            receipt.empty_tiles += 1
+            continue
+        for moments, valid in zip(receipt.moments, values, strict=True):
+            moments.add(valid)
+        yield _Encoded(sample, nodata, [encode_plane(plane) for plane in planes], [*map(plane_digest, planes)])
+
+
+def _bounds(windows: Sequence[Window]) -> Window:
+    y, x = min(window.y for window in windows), min(window.x for window in windows)
+    return Window(y, x, max(w.y + w.height for w in windows) - y, max(w.x + w.width for w in windows) - x)
+
+
+def _write_tar(file: BinaryIO, encoded: Iterable[_Encoded], channels: list[str]) -> list[dict[str, Any]]:
+    """Return the rows of the index."""
+    rows = []
+    with _tar_writer()(file) as tar:
+        for sample, nodata, members, digests in encoded:
+            entry, sizes = sample.entry, [len(member) for member in members]
+            about = {
+                "id": sample.id,
+                "label": entry.label,
+                "split": entry.split,
+                "group": entry.group,
+                "nodata": nodata,
+            }
+            # Each member is a header block, then its bytes padded to whole blocks.
+            spans = (tarfile.BLOCKSIZE + size + -size % tarfile.BLOCKSIZE for size in sizes[:-1])
+            offsets = list(itertools.accumulate(spans, initial=file.tell() + tarfile.BLOCKSIZE))
+            tar.write(
+                {
+                    "__key__": f"{sample.row:09d}",
+                    "json": json.dumps(about | {"channels": channels, "meta": entry.columns}).encode(),
+                }
+                | {f"c{number:03d}.npy.zst": member for number, member in enumerate(members)}
+            )
+            rows.append(
+                about
+                | {"row": sample.row, "height": sample.window.height, "width": sample.window.width}
+                | {"offsets": offsets, "sizes": sizes, "checksums": [checksum(member) for member in members]}
+                | {"digests": digests, "files": sample.files}
+                | {USER_COLUMN_PREFIX + name: text for name, text in entry.columns.items()}
+            )
+    return rows
+
+
+def _write_index(path: Path, rows: list[dict[str, Any]]) -> None:
+    user_columns = dict.fromkeys(name for row in rows for name in row if name.startswith(USER_COLUMN_PREFIX))
+    schema = pa.schema([*INDEX_SCHEMA, *IDENTITY_SCHEMA, *(pa.field(name, pa.string()) for name in user_columns)])
+    with atomic(path) as partial, partial.open("wb") as file:
+        pq.write_table(pa.Table.from_pylist(rows, schema), file, compression="zstd", write_page_checksum=True)
+
+
+@cache
+def _tar_writer() -> type:
+    """webdataset's writer. The library imports torch if it can, which would cost each worker a second and 0.5 GB."""
+    hide_torch = "torch" not in sys.modules and "webdataset" not in sys.modules
+    if hide_torch:
+        sys.modules["torch"] = None  # type: ignore[assignment]
+    try:
+        from webdataset import TarWriter
+    finally:
+        for name in [name for name in sys.modules if name.split(".")[0] in ("torch", "webdataset") and hide_torch]:
+            del sys.modules[name]  # whoever imports the library later gets all of it
+
+    class DirectTarWriter(TarWriter):
+        """Without tarfile's stream mode, which copies every member several times and hides its position."""
+
+        def __init__(self, file: BinaryIO) -> None:
+            super().__init__(file, encoder=False, mtime=0)
+            self.tarstream.copybufsize = 2**24
+
+        @staticmethod
+        def tarmode(*_: object) -> str:
+            return "w"
+
+    return DirectTarWriter

@@ -1,0 +1,167 @@
+"""Shards on a server, on a node's own disk, and with damaged samples."""
+
+import os
+import re
+import shutil
+import threading
+from functools import partial
+from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+
+import numpy as np
+import pyarrow.parquet as pq
+import pytest
+import torch
+from icvit.commands.train import pretrain
+from support import BASICS, MICRO, MODEL, assert_same_tensors, final_tensors, icvit
+
+from icvit import config as configs
+from icvit.commands.inspect_run import inspect_run
+from icvit.data import storage
+from icvit.data.damage import DamageLog, ReplacingDamaged
+from icvit.data.shards import Source
+from icvit.errors import UserError
+from icvit.methods.supervised.config import FinetuneConfig
+from icvit.methods.supervised.method import Supervised
+from icvit.packing.sources import open_sources
+
+
+class RangeHandler(SimpleHTTPRequestHandler):
+    def do_GET(self):
+        server, wanted = self.server, re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", ""))
+        server.requests.append(self.path)
+        path = Path(self.translate_path(self.path))
+        if server.errors:
+            return self.send_error(server.errors.pop())
+        if not (wanted and server.ranges and path.is_file()):
+            return super().do_GET()
+        content = path.read_bytes()[int(wanted[1]) : int(wanted[2]) + 1]
+        self.send_response(206)
+        self.send_header("Content-Length", str(len(content)))
+        self.end_headers()
+        return self.wfile.write(content)
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture
+def server(data, monkeypatch):
+    """Serves the folder of all sources on loopback."""
+    pytest.importorskip("aiohttp", reason="the `remote` extra is not installed")
+    monkeypatch.setattr(storage, "RETRY_SECONDS", (0, 0))
+    with ThreadingHTTPServer(("127.0.0.1", 0), partial(RangeHandler, directory=Path(data[0]).parent)) as server:
+        server.url, server.requests, server.errors = f"http://127.0.0.1:{server.server_port}", [], []
+        server.ranges = True
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        yield server
+        server.shutdown()
+
+
+def test_a_run_on_http_shards_equals_one_on_local_shards(server, sources, pretrained, tmp_path):
+    addresses = [f"{server.url}/{source.name}" for source in sources]
+    run = pretrain(*MICRO, "workers=2", "eval_every=0", data=addresses, out=tmp_path)
+    assert_same_tensors(final_tensors(run), final_tensors(pretrained))
+    assert [source.name for source in open_sources([server.url])] == ["bands", "cells", "radar"]
+
+
+def test_a_run_on_s3_shards_equals_one_on_local_shards(sources, pretrained, tmp_path):
+    s3fs = pytest.importorskip("s3fs", reason="the `remote` extra is not installed")
+    moto = pytest.importorskip("moto.server", reason="moto, the S3 server for tests, is not installed")
+    server = moto.ThreadedMotoServer("127.0.0.1", 0, verbose=False)
+    server.start()
+    with pytest.MonkeyPatch.context() as patch:
+        for name in [name for name in os.environ if name.upper().startswith("AWS_") or "PROXY" in name.upper()]:
+            patch.delenv(name)
+        settings = {
+            "ENDPOINT_URL": f"http://127.0.0.1:{server.get_host_and_port()[1]}",
+            "ACCESS_KEY_ID": "dummy",
+            "SECRET_ACCESS_KEY": "dummy",
+            "EC2_METADATA_DISABLED": "true",
+            "DEFAULT_REGION": "us-east-1",
+            "CONFIG_FILE": os.devnull,
+            "SHARED_CREDENTIALS_FILE": os.devnull,
+        }
+        for name, value in settings.items():
+            patch.setenv(f"AWS_{name}", value)
+        try:
+            files = s3fs.S3FileSystem(skip_instance_cache=True)
+            files.mkdir("lab")
+            for number, source in enumerate(sources):
+                files.put(source.address, f"lab/shards/{number}", recursive=True)
+            icvit("pretrain", *MICRO, "workers=2", "eval_every=0", "--data", "s3://lab/shards", "--out", tmp_path)
+        finally:
+            server.stop()
+    assert_same_tensors(final_tensors(tmp_path), final_tensors(pretrained))
+
+
+def test_a_failing_server_is_asked_again_and_then_named(server, sources):
+    (remote,) = open_sources([f"{server.url}/cells/"])
+    server.errors = [503, 500]
+    assert np.array_equal(remote.read(0, 0, [1]), sources[0].read(0, 0, [1])) and not server.errors
+    for errors in ([503] * 3, [403]):
+        server.errors = errors
+        with pytest.raises(UserError, match=f"Could not read {server.url}/cells/train-000000.tar"):
+            remote.read(0, 0, [1])
+    server.ranges = False
+    with pytest.raises(UserError, match="ignores range requests"):
+        remote.read(0, 0, [1])
+    with pytest.raises(UserError, match=r"has no manifest\.json"):
+        open_sources([f"{server.url}/cell"])
+
+
+@pytest.mark.parametrize("address", ["pipe:touch ran", "pipe://touch ran", "$(touch ran)", "file://; touch ran"])
+def test_an_address_is_never_a_command(address, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(UserError):
+        open_sources([address])
+    assert not list(tmp_path.iterdir())
+
+
+def test_staging_fetches_a_shard_once_and_keeps_within_its_cap(server, sources, tmp_path, monkeypatch):
+    shards = sources[0].manifest.shards
+    monkeypatch.setenv("ICVIT_STAGE", str(tmp_path))
+    monkeypatch.setenv("ICVIT_STAGE_GB", str((shards[0].bytes + 1) / 1e9))
+    remote = Source(f"{server.url}/cells")
+    images = [remote.read(shard, slot, [0, 2]) for shard in (0, 1) for slot in range(4)]
+    assert [server.requests.count(f"/cells/{shard.name}.tar") for shard in shards[:2]] == [1, 8]
+    (copy,) = tmp_path.glob("*.staged")
+    assert copy.read_bytes() == Path(sources[0].address, f"{shards[0].name}.tar").read_bytes()
+    copy.write_bytes(b"spoilt")
+    assert np.array_equal(remote.read(0, 0, [0, 2]), images[0])  # from the origin
+    monkeypatch.delenv("ICVIT_STAGE")
+    assert np.array_equal(images, [sources[0].read(shard, slot, [0, 2]) for shard in (0, 1) for slot in range(4)])
+
+
+@pytest.fixture
+def damaged(sources, tmp_path):
+    """A source in which every channel of two train samples is damaged, and their ids."""
+    folder = shutil.copytree(sources[0].address, tmp_path / "damaged")
+    rows = pq.read_table(folder / "index" / "train-000000.parquet").take([3, 11])
+    content = bytearray((folder / "train-000000.tar").read_bytes())
+    for offset in np.concatenate(rows["offsets"].to_pylist()):
+        content[offset + 20] ^= 0xFF
+    (folder / "train-000000.tar").write_bytes(content)
+    return folder, rows["id"].to_pylist()
+
+
+def test_damaged_samples_are_named_counted_and_replaced_alike_on_any_split(damaged, tmp_path):
+    (folder, ids), settings = damaged, [*MICRO, "precision=fp64", "steps=9"]
+    one = pretrain(*settings, data=[folder], out=tmp_path / "one")
+    done = icvit("pretrain", *settings, "workers=1", "--data", folder, "--out", tmp_path / "two", processes=2)
+    assert all(f"of '{name}' is damaged" in done.stderr for name in ids) and "left out: 2." in done.stderr
+    assert inspect_run(one)["damaged_samples"] == inspect_run(tmp_path / "two")["damaged_samples"] == 2
+    assert_same_tensors(final_tensors(tmp_path / "two"), final_tensors(one), 1e-9)
+    with pytest.raises(UserError, match="More than max_damaged=1 samples are damaged"):
+        pretrain(*settings, "max_damaged=1", "eval_every=0", data=[folder], out=tmp_path / "strict")
+
+
+def test_a_replacement_brings_its_own_label(damaged, tmp_path):
+    config = configs.load(FinetuneConfig, [*MODEL, *BASICS, "classifier.multi_label=false"])
+    config.resolve(0)
+    batches = Supervised(config, open_sources([str(damaged[0])]), None, torch.device("cpu")).batches
+    make = ReplacingDamaged(batches, batches.samples, DamageLog(tmp_path / "log", 2))
+    for step in range(12):
+        ((batch,),) = make(step)
+        assert (batch.planes.std(dim=(1, 2, 3)) > 0.6).tolist() == (batch.targets == 1).tolist()  # 1 is `striped`
+    assert len(list((tmp_path / "log").iterdir())) == 2
