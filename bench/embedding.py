@@ -3,11 +3,10 @@
 Each contender embeds a small and a large set. The difference gives its steady speed, and the rest is start-up.
 """
 
-from icvit.commands.train import pretrain
-
 from bench.harness import ICVIT, ON_GPU, REHEARSING, Contender, Result, compare, race, script
 from bench.inputs import images_and_shards
 from icvit.commands.export import export
+from icvit.commands.train import pretrain
 from icvit.models.config import ViTConfig
 
 CHANNELS = 4

@@ -10,7 +10,7 @@ rm -rf "$kit"
 mkdir -p "$kit/wheels" "$kit/data"
 python -m pip download -q --no-deps --only-binary=:all: --python-version "${PYTHON_VERSION:-3.12}" \
   --platform manylinux_2_28_x86_64 --dest "$kit/wheels" \
-  braceexpand imagecodecs lightly lightning-utilities 'omegaconf>=2.4' submitit tifffile webdataset
+  imagecodecs lightly lightning-utilities 'omegaconf>=2.4' submitit tifffile
 for folder in "$@"; do
   tar -C "$(dirname "$folder")" -czf "$kit/data/$(basename "$folder").tar.gz" "$(basename "$folder")"
 done

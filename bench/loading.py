@@ -22,9 +22,8 @@ SAMPLES, SOURCES, CHANNELS, SECONDS = 10_000_000, 75, 5, 25
 
 def rate(folder: Path) -> Result:
     """A worker's whole job for a ViT-S/16: read, check, decode and scale planes; draw crops, masks and paths."""
-    from icvit.commands.train import dry_run
-
     from bench.inputs import images_and_shards
+    from icvit.commands.train import dry_run
     from icvit.methods.dino.method import Dino
 
     makers = {}
@@ -32,7 +31,9 @@ def rate(folder: Path) -> Result:
         # Equally many bytes, or the smaller set would be read from the processor's cache.
         _, data = images_and_shards(folder / str(channels), 6000 // channels, (channels, 224, 224))
         for scaling in ("levels", "exposure", "dataset", "per-image"):
-            request = dry_run("vit-s16", "batch_size=128", f"data.normalize={scaling}", data=data, out=folder / "run")
+            request = dry_run(
+                "pretrain", "vit-s16", "batch_size=128", f"data.normalize={scaling}", data=data, out=folder / "run"
+            )
             job = Dino(request.config, request.sources, None, torch.device("cpu"))
             makers[f"{channels} channels, {scaling}"] = job.batches
     seconds = {name: [] for name in makers}
@@ -49,17 +50,16 @@ def rate(folder: Path) -> Result:
 
 def large_planes(folder: Path) -> Result:
     """One worker's whole job, with its copy to shared memory; and as many workers as training has, up to the device."""
-    from icvit.commands.train import dry_run
-
     from bench.inputs import images_and_shards
     from icvit import hardware
+    from icvit.commands.train import dry_run
     from icvit.data.loader import stream
-    from icvit.methods.dino.method import pretraining_batches
+    from icvit.methods.dino.method import Dino
 
     batch_size = 4 if REHEARSING else 256
     _, data = images_and_shards(folder, 2 * batch_size, (1, 1080, 1080))
-    request = dry_run("vit-s16", f"batch_size={batch_size}", data=data, out=folder / "run")
-    make, seconds = pretraining_batches(request.config, request.sources, np.ones(1)), []
+    request = dry_run("pretrain", "vit-s16", f"batch_size={batch_size}", data=data, out=folder / "run")
+    make, seconds = Dino(request.config, request.sources, None, torch.device("cpu")).batches, []
     for step in range(5):
         started = time.process_time()
         make(step)[0].planes.share_memory_()
@@ -100,15 +100,14 @@ def measure(folder: str, step: int, seconds: float) -> dict[str, float]:
 
     from icvit import config as configs
     from icvit.data.loader import stream
-    from icvit.data.order import source_shares
     from icvit.methods.dino.config import PretrainConfig
-    from icvit.methods.dino.method import pretraining_batches
+    from icvit.methods.dino.method import Dino
     from icvit.packing.sources import open_sources
 
     sources, config = open_sources([folder]), configs.load(PretrainConfig, SETTINGS)
     samples = sum(source.count("train") for source in sources)
     config.resolve(samples)
-    make = pretraining_batches(config, sources, source_shares(sources, {}))
+    make = Dino(config, sources, None, torch.device("cpu")).batches
     # Striding over a tenth of the data with each batch reaches new shards as fast as a long run would in days.
     steps = range(step, 2 * config.steps, samples // BATCH_SIZE // 10)
     moments, megabytes = [], []

@@ -10,9 +10,8 @@ import icvit
 from bench import embedding, finetuning, pretraining
 from bench.harness import DEVICE, ON_GPU, REHEARSING, Result
 from bench.inputs import camera_like, images_and_shards
+from icvit.commands.train import open_run
 from icvit.data.loader import stream
-from icvit.methods.dino import method as pretrain
-from icvit.methods.supervised import method as finetune
 from icvit.training.train import make_trainer
 
 WARMUP_CALLS, CALLS, SHOWN = 2, 1 if REHEARSING else 3, 30
@@ -34,11 +33,11 @@ def profiled(title, work):
     return Result(f"Profile of {title}", rows)
 
 
-def training(title, module, job_type, settings, data):
+def training(title, command, settings, data):
     with tempfile.TemporaryDirectory() as out:
-        request = module.dry_run(*settings, data=data, out=out)
-    job = job_type(request.config, request.sources, None, DEVICE)
-    trainer, (batch,) = make_trainer(job, request.config, DEVICE), stream(job.batches, [0], 0, DEVICE)
+        request = open_run(command, *settings, data=data, out=out)
+    job = request.build(DEVICE)
+    trainer, (batch,) = make_trainer(job, DEVICE), stream(job.batches, [0], 0, DEVICE)
     result = profiled(title, lambda: trainer(batch, 1)["loss"].item())
     assert not ON_GPU or (trainer.compiled and trainer.graphs), "The step fell back to a slower form."
     return result
@@ -47,12 +46,12 @@ def training(title, module, job_type, settings, data):
 def pretraining_step(folder):
     case = pretraining.LARGE
     settings = case.settings("loss.targets=sinkhorn", "optimizer.kind=muon")
-    return training(f"a pretraining step: {case}", pretrain, pretrain.Dino, settings, case.inputs(folder)[1])
+    return training(f"a pretraining step: {case}", "pretrain", settings, case.inputs(folder)[1])
 
 
 def finetuning_step(folder):
     _, data = images_and_shards(folder, finetuning.BATCH_SIZE + 2, (8, 224, 224))
-    return training("a DC-ViT's step", finetune, finetune.Supervised, ["dcvit", *finetuning.SETTINGS], data)
+    return training("a DC-ViT's step", "finetune", ["dcvit", *finetuning.SETTINGS], data)
 
 
 def embedding_batch(folder):

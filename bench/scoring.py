@@ -13,12 +13,12 @@ import numpy as np
 import torch
 
 from bench.harness import Result
-from icvit import hardware
+from icvit import hardware, memory
 from icvit.commands.chammi import evaluate_chammi
 from icvit.evaluation import chammi, chammi_files
 from icvit.evaluation.config import EvalConfig, KnnConfig, LinearConfig
 from icvit.evaluation.knn import knn_predict
-from icvit.evaluation.knn_subsets import knn_on_subsets, logits_on_subsets
+from icvit.evaluation.knn_subsets import knn_on_subsets
 from icvit.evaluation.linear import Probes
 from icvit.evaluation.partitions import Partition
 from icvit.evaluation.subsets import choose_subsets
@@ -82,7 +82,7 @@ def faiss_classifier(tasks, features, _config):
 
 
 def answer(work):
-    print(json.dumps({"seconds": timed(work)[0], "peak_gb": hardware.peak_memory(CPU) / 1e9}))
+    print(json.dumps({"seconds": timed(work)[0], "peak_gb": memory.peak(CPU) / 1e9}))
 
 
 def contend(name, folder):
@@ -178,7 +178,7 @@ def bench_subsets(_folder):
     images, ids, frozen = torch.randn(2, 8, 112, 112), torch.arange(8), ViT(vit).eval()
     with hardware.autocast(CPU, precision):
         passes = {
-            "together": lambda: logits_on_subsets(model, images, ids, 0, chosen),
+            "together": lambda: model.logits_on_subsets(images, ids, 0, chosen),
             "apart": lambda: torch.stack([model(images[:, s], ids[list(s)], 0)[1] for s in chosen], dim=1),
         }
         rounds = [{name: timed(work) for name, work in passes.items()} for _ in range(2)]

@@ -10,13 +10,14 @@ from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
 
-from icvit.inference.config import EmbedConfig
-
 from icvit.evaluation.config import EvalConfig
+from icvit.inference.config import EmbedConfig
 from icvit.launch.site import Site
 from icvit.methods import adaptive
 from icvit.methods.dino.config import PretrainConfig
+from icvit.methods.dino.config import adaptive_defaults as pretraining_defaults
 from icvit.methods.supervised.config import FinetuneConfig
+from icvit.methods.supervised.config import adaptive_defaults as finetuning_defaults
 from icvit.models.config import ViTConfig
 
 PAGE = Path(__file__).with_name("config.md")
@@ -32,9 +33,9 @@ SHAPE = adaptive.input_shape([], 0, 64, 8)
 SMALL = PretrainConfig(model=ViTConfig(image_size=64))
 ADAPTED = {
     "pretrain": SHAPE
-    | adaptive.pretraining(SMALL, 1, continued=False)
-    | adaptive.pretraining(SMALL, 1, continued=True),
-    "finetune": SHAPE | adaptive.finetuning(FinetuneConfig(), 1, pretrained=False),
+    | pretraining_defaults(SMALL, 1, continued=False)
+    | pretraining_defaults(SMALL, 1, continued=True),
+    "finetune": SHAPE | finetuning_defaults(FinetuneConfig(), 1, pretrained=False),
 }
 SECTIONS = [  # title, opening, schema, and the schema whose keys it shares
     ("pretrain", "", PretrainConfig, None),

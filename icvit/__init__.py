@@ -25,15 +25,17 @@ if TYPE_CHECKING:
 
 __version__ = "0.1.0"
 
-_JOBS = ("demo", "shards", "inspect", "pretrain", "finetune", "export", "embed", "evaluate", "report")
+_COMMANDS = ("demo", "shards", "inspect", "export", "embed", "evaluate", "report")
 _HOMES = {
     "load": "api.model",
     "Model": "api.model",
     "ShardDataset": "api.dataset",
     "Embedder": "api.transformer",
     "UserError": "errors",
-    "evaluate_chammi": "jobs.chammi",
-    **{job: f"jobs.{job}" for job in _JOBS},
+    "evaluate_chammi": "commands.chammi",
+    "pretrain": "commands.train",
+    "finetune": "commands.train",
+    **{command: f"commands.{command}" for command in _COMMANDS},
 }
 
 

@@ -53,6 +53,13 @@ def gather(schema: type, words: Sequence[str]) -> Settings:
     return settings
 
 
+def peek(section: str, key: str, words: Sequence[str]) -> str | None:
+    """One setting that decides which schema the others have."""
+    return gather(
+        dataclasses.make_dataclass("Peek", [(key, str)], namespace={"section": section, "lax": True}), words
+    ).get(key)
+
+
 def build(schema: type[Config], settings: Settings) -> Config:
     config = OmegaConf.structured(schema)
     for key, text in settings.items():
@@ -129,6 +136,8 @@ def _entries(schema: type, values: Mapping[str, Any], origin: str, prefix: str =
         try:
             is_section = dataclasses.is_dataclass(_field_type(schema, key))
         except KeyError:
+            if getattr(schema, "lax", False):
+                continue
             raise UserError(f"{origin}: this command has no setting '{key}'. {_suggest_key(schema, key)}") from None
         if is_section:
             if not isinstance(value, Mapping):
@@ -144,7 +153,7 @@ def _suggest_key(schema: type, key: str) -> str:
     return f"Did you mean {' or '.join(same_name)}?" if same_name else suggest(key, known)
 
 
-_hints: Callable[[Any], dict[str, Any]] = functools.cache(typing.get_type_hints)
+_hints: Callable[[Any], dict[str, Any]] = functools.cache(functools.partial(typing.get_type_hints, include_extras=True))
 
 
 def _field_type(schema: Any, key: str) -> Any:
@@ -158,6 +167,10 @@ def _field_type(schema: Any, key: str) -> Any:
 def _prepare(value: Any, kind: Any) -> Any:
     """Closes the gaps in OmegaConf's conversions: null, `1e4` steps, NaN, `2` as a flag, `${...}` look-ups."""
     origin, arguments = typing.get_origin(kind), typing.get_args(kind)
+    if origin is typing.Annotated:
+        if not arguments[1].holds(value := _prepare(value, arguments[0])):
+            raise ValueError(f"it must be {arguments[1].wording}.")
+        return value
     if origin in (types.UnionType, typing.Union):
         return None if value is None or value in NULLS else _prepare(value, arguments[0])
     if origin in (list, tuple):

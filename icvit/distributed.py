@@ -1,4 +1,4 @@
-"""Several processes as one. With a single process every function here does nothing."""
+"""Collectives and the split of a batch over processes. With a single process, the collectives do nothing."""
 
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -21,9 +21,9 @@ PATIENCE = timedelta(minutes=30)  # with a process that neither answers nor ends
 
 @dataclass(frozen=True)
 class BatchLayout:
-    """How a global batch is split: over processes, then into micro-batches, which are made of whole groups.
+    """How a global batch is split: over processes, then into micro-batches, which are made of whole sub-batches.
 
-    Whatever couples samples is decided within a group, so the update does not depend on the split.
+    Whatever couples samples is decided within a sub-batch, so the update does not depend on the split.
     """
 
     batch_size: int
@@ -33,18 +33,18 @@ class BatchLayout:
     rank: int = 0
 
     def __post_init__(self) -> None:
-        groups = self.batch_size // self.group_size
-        fitting = [count for count in range(1, groups + 1) if groups % (count * self.accumulate) == 0]
+        sub_batches = self.batch_size // self.group_size
+        fitting = [count for count in range(1, sub_batches + 1) if sub_batches % (count * self.accumulate) == 0]
         require(
             self.processes in fitting,
-            f"batch_size={self.batch_size} is {groups} groups of {self.group_size}, which do not split evenly over "
-            f"{self.processes} processes with accumulate={self.accumulate}. "
+            f"batch_size={self.batch_size} is {sub_batches} sub-batches of {self.group_size}, which do not split "
+            f"evenly over {self.processes} processes with accumulate={self.accumulate}. "
             + (f"Process counts that fit: {', '.join(map(str, fitting))}. Or change" if fitting else "Change")
             + " batch_size, group_size or accumulate.",
         )
 
-    def groups(self, step: int) -> list[range]:
-        """This process's micro-batches, as ranges of group numbers counted from the start of the run."""
+    def sub_batches(self, step: int) -> list[range]:
+        """This process's micro-batches, as ranges of sub-batch numbers counted from the start of the run."""
         per_step = self.batch_size // self.group_size
         size = per_step // (self.processes * self.accumulate)
         first = step * per_step + self.rank * self.accumulate * size

@@ -1,4 +1,4 @@
-"""The one kind of error that is the user's to fix."""
+"""Errors that the user can fix, shown without a traceback."""
 
 import difflib
 import re

@@ -11,6 +11,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Literal
 
+import joblib
 import torch
 from torch import Tensor
 
@@ -134,8 +135,7 @@ def matmul_dtype(values: Tensor) -> torch.dtype:
 
 def cpu_count() -> int:
     """The cores allotted to this process, which under Slurm are fewer than the machine's."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return max(1, cores // local_processes())
+    return max(1, joblib.cpu_count() // local_processes())
 
 
 def local_processes() -> int:

@@ -8,8 +8,9 @@ if not (os.environ.get("ICVIT_TEST_GPU") or os.environ.get("ICVIT_PRETEND_GPU"))
 
 import pytest
 import torch
-from icvit.commands.train import pretrain
 from support import MICRO, pack_stripes
+
+from icvit.commands.train import pretrain
 
 
 @pytest.fixture(scope="session", autouse=True)

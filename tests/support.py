@@ -2,6 +2,8 @@
 
 import csv
 import os
+import re
+import shlex
 import signal
 import subprocess
 import sys
@@ -30,6 +32,12 @@ DEVICES = ["cpu", pytest.param("cuda", marks=needs_gpu)]
 MODEL = ["model={width: 16, depth: 3, heads: 2, patch_size: 4, image_size: 16}"]
 BASICS = ["batch_size=8", "steps=4", "precision=fp32", "compile=false", "workers=0", "log_every=1"]
 MICRO = [*MODEL, *BASICS, "head={prototypes: 24, hidden: 20, bottleneck: 6}", "crops={local_count: 3, local_size: 8}"]
+COMMAND = re.compile(r"(?:^[ \t]*(?:\$ )?(?:\w+=\S+ +)*|&& |-m |/bin/)icvit +(\w.*?)(?= [|>&#]| 2>|$)", re.MULTILINE)
+
+
+def commands_in(code):
+    """The words of each icvit command in a block of shell code."""
+    return [shlex.split(line) for line in COMMAND.findall(code.replace("\\\n", " "))]
 
 
 def pack_arrays(folder, images, channels=None, **columns):

@@ -63,7 +63,7 @@ def test_a_file_saved_on_windows_reads_like_a_clean_one(tmp_path, encoding):
         ("lr=0.1", "Did you mean optimizer.lr"),
         ("model=3", "is a section"),
         ("steps=1.5", "whole number"),
-        ("steps=-1", "cannot be negative"),
+        ("steps=-1", "must be 0 or more"),
         ("batch_size=", "batch_size"),
         ("optimizer.lr=nan", "finite number"),
         ("model.swiglu=2", "choose from true, false"),

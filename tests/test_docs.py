@@ -10,7 +10,6 @@ import contextlib
 import csv
 import re
 import runpy
-import shlex
 import shutil
 import subprocess
 import zlib
@@ -20,13 +19,13 @@ from unittest import mock
 import numpy as np
 import pytest
 import tifffile
-from icvit.inference.config import EmbedConfig
-from support import BASICS, MICRO, MODEL, ROOT
+from support import BASICS, COMMAND, MICRO, MODEL, ROOT, commands_in
 
 import icvit
 from icvit import config as configs
 from icvit.cli import program
 from icvit.evaluation.config import EvalConfig
+from icvit.inference.config import EmbedConfig
 from icvit.launch.site import load_site
 from icvit.methods.dino.config import PretrainConfig
 from icvit.methods.supervised.config import FinetuneConfig
@@ -34,7 +33,6 @@ from icvit.methods.supervised.config import FinetuneConfig
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 STAGE_FOLDERS = ("shards", "pretrain", "finetune", "eval", "launch")
 BLOCK = re.compile(r"(<!-- not run: .+? -->\s*)?^```(\w*)\n(.*?)^```", re.MULTILINE | re.DOTALL)
-COMMAND = re.compile(r"(?:^[ \t]*(?:\$ )?(?:\w+=\S+ +)*|&& |-m |/bin/)icvit +(\w.*?)(?= [|>&#]| 2>|$)", re.MULTILINE)
 
 SCHEMAS = {"pretrain": PretrainConfig, "finetune": FinetuneConfig, "embed": EmbedConfig, "eval": EvalConfig}
 TRAINING = ["steps=2", "accumulate=1", "group_size=null", "sinks=[]", "parallel=ddp"]
@@ -64,8 +62,8 @@ class Page:
                 subprocess.run(["bash", "-n"], input=code, text=True, check=True)
             for script in re.findall(r"\b(?:bench|tests|docs)/[\w/]+\.py", code):
                 assert (ROOT / script).is_file(), f"{script} does not exist"
-            for line in COMMAND.findall(code.replace("\\\n", " ")):
-                self.command(shlex.split(line), runs)
+            for words in commands_in(code):
+                self.command(words, runs)
 
     def python(self, code, runs):
         compiled = compile(code, "<page>", "exec")
@@ -129,7 +127,9 @@ def channels_named_in(text):
     """By the page's commands or their presets. Three are made up, if there are fewer."""
     lists = re.findall(r"(?:--channels | (?:partial|channels)=\[?)([\w,]+)(?![\w.=])", text)
     names = [name for listed in lists for name in listed.split(",") if name]
-    for preset in sorted(set(" ".join(COMMAND.findall(text)).split()) & set(configs.preset_names())):
+    for preset in sorted(
+        {word for line in COMMAND.findall(text) for word in line.split()} & set(configs.preset_names())
+    ):
         with contextlib.suppress(icvit.UserError):  # a preset for training alone
             config = configs.load(EvalConfig, [preset])
             names += config.channels + config.partial
@@ -184,6 +184,7 @@ def scratch(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_a_page_works_as_written(page, scratch):
     text = page.read_text(encoding="utf-8")
@@ -206,6 +207,7 @@ def test_a_wrong_page_fails(block, message, scratch):
         follow(f"```{block}\n```\n")
 
 
+@pytest.mark.slow
 def test_the_config_reference_is_current():
     script = runpy.run_path(str(ROOT / "docs" / "write_config.py"))
     assert script["PAGE"].read_text(encoding="utf-8") == script["page"](), "run: python docs/write_config.py"

@@ -7,10 +7,10 @@ import sysconfig
 import numpy as np
 import pytest
 import torch
-from icvit.commands.train import pretrain
 from support import MICRO, assert_same_tensors, final_tensors
 
 from icvit import compiler, hardware, memory
+from icvit.commands.train import pretrain
 from icvit.errors import UserError
 from icvit.training.trainer import Trainer
 

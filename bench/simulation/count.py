@@ -20,15 +20,13 @@ PEER_BATCH_SIZE = 256
 
 def icvit(steps, command, data, *settings):
     """A model on the host, its batches, and what makes its step once it is on the GPU."""
+    from icvit.commands.train import open_run
     from icvit.console import hushed
-    from icvit.methods.dino import method as pretrain
-    from icvit.methods.supervised import method as finetune
     from icvit.training.trainer import Trainer
 
-    module, job_type = (pretrain, pretrain.Dino) if command == "pretrain" else (finetune, finetune.Supervised)
     with hushed(), tempfile.TemporaryDirectory() as out:
-        request = module.dry_run(*settings, "cuda_graph=false", data=data.split(","), out=out)
-        job = job_type(request.config, request.sources, None, CPU)
+        request = open_run(command, *settings, "cuda_graph=false", data=data.split(","), out=out)
+        job = request.build(CPU)
 
     def make_step(census):
         job.objective.to = lambda *_: job.objective  # tensors without data cannot be moved again

@@ -6,6 +6,7 @@ import numpy as np
 from torch import Tensor
 
 from icvit.data.images import copy_valid
+from icvit.data.moments import Moments, valid_values
 from icvit.data.shards import Channel
 from icvit.errors import require
 from icvit.weights.units import other_units
@@ -51,18 +52,8 @@ def require_units(images: Sequence[Image], trained: Sequence[Channel], dtype: st
 
 def measure(images: Sequence[Image], names: Sequence[str], nodata: float | None = None) -> list[Channel]:
     """Each channel's statistics over its valid pixels, an image at a time."""
-    parts = []
+    moments = [Moments() for _ in names]
     for image in images:
-        pixels = copy_valid(image, nodata).reshape(len(names), -1)
-        valid = np.isfinite(pixels)
-        counts = valid.sum(axis=1)
-        means = pixels.sum(axis=1, where=valid, dtype=np.float64) / counts.clip(min=1)
-        squares = np.square(pixels - means[:, None]).sum(axis=1, where=valid)
-        least, most = pixels.min(1, where=valid, initial=np.inf), pixels.max(1, where=valid, initial=-np.inf)
-        parts.append((counts, means, squares, least, most))
-    counts, means, squares, least, most = map(np.stack, zip(*parts, strict=True))  # (images, C) each
-    total = counts.sum(axis=0).clip(min=1)
-    mean = (counts * means).sum(axis=0) / total
-    std = np.sqrt((squares + counts * (means - mean) ** 2).sum(axis=0) / total)
-    table = np.nan_to_num([mean, std, least.min(axis=0), most.max(axis=0)], posinf=0, neginf=0)
-    return [Channel(name, *values) for name, values in zip(names, table.T.tolist(), strict=True)]
+        for channel, plane in zip(moments, copy_valid(image, nodata), strict=True):
+            channel.add(valid_values(plane, None))
+    return [Channel(name, *channel.summary()) for name, channel in zip(names, moments, strict=True)]

@@ -1,4 +1,4 @@
-"""The command line. Commands import their job when they run, so that `--help` does not wait for torch."""
+"""The command line. Each command imports its code when it runs, so that `--help` does not wait for torch."""
 
 import sys
 

@@ -1,4 +1,4 @@
-"""The command that sends other commands to a cluster."""
+"""`icvit launch`, which submits other commands to a cluster."""
 
 from pathlib import Path
 from typing import Any

@@ -1,4 +1,4 @@
-"""The command that gets images in."""
+"""`icvit shards`."""
 
 from typing import Any
 
@@ -47,9 +47,9 @@ def shards(source: str, out: str, **options: Any) -> None:
       icvit shards plate1/ --out data/plate1 --pattern w --tile 256
       icvit shards CHAMMI/ --out data/chammi --format chammi
     """
-    from icvit.commands import shards as job
+    from icvit.commands.shards import shards
 
-    job.shards(source, out, **options)
+    shards(source, out, **options)
 
 
 COMMANDS: list[click.Command] = [shards]

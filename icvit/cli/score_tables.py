@@ -15,7 +15,10 @@ def tables(protocol: str, results: Sequence[Result]) -> Iterator[Table]:
         yield _chammi(results)
         return
     results = [part for whole in results for part in (whole, whole.get("partial")) if part]
-    yield _overview(results)
+    if others := [result for result in results if "accuracy" not in result]:  # of targets that are no classes
+        yield _compare(f"{protocol}, on {others[0]['split']}", "score", others, _own_scores)
+    if results := [result for result in results if "accuracy" in result]:
+        yield _overview(results)
     for source in dict.fromkeys(result["source"] for result in results):
         compared = [result for result in results if result["source"] == source]
         if "by_k" in compared[0]:
@@ -69,13 +72,18 @@ def _compare(title: str, heading: str, results: Sequence[Result], cells: Callabl
     if len(set(names)) < len(names) and "channels" in results[0]:
         names = [f"{name}, C = {len(result['channels'])}" for name, result in zip(names, results, strict=True)]
     table = _table(title, [heading], names)
-    for row in columns[0]:
+    for row in dict.fromkeys(row for column in columns for row in column):
         table.add_row(row, *(column.get(row, "") for column in columns))
     return table
 
 
 def _measure(results: Sequence[Result]) -> str:
     return " or ".join(sorted({result["measure"].replace("_", " ") for result in results}))
+
+
+def _own_scores(result: Result) -> dict[str, str]:
+    scores = {", ".join(subset["channels"]): subset["score"] for subset in result.get("subsets", ())}
+    return {name: f"{score:.4g}" for name, score in ({result["measure"]: result[result["measure"]]} | scores).items()}
 
 
 def _by_k(result: Result) -> dict[str, str]:

@@ -1,4 +1,4 @@
-"""The commands that make weights."""
+"""The training commands."""
 
 import os
 import shlex

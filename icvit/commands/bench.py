@@ -4,7 +4,6 @@ import tempfile
 import time
 from collections.abc import Callable
 from contextlib import closing
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -12,23 +11,15 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 from icvit import distributed, hardware, memory
+from icvit.commands.train import open_run
 from icvit.console import hushed, say
 from icvit.data.loader import stream
 from icvit.errors import require, suggest
 from icvit.files import Addresses
-from icvit.methods.dino import method as pretrain
-from icvit.methods.dino.config import PretrainConfig
-from icvit.methods.supervised import method as finetune
-from icvit.methods.supervised.config import FinetuneConfig
-from icvit.training.config import TrainingConfig
+from icvit.methods.base import DEFAULT_METHODS, Method
 from icvit.training.meter import Meter
-from icvit.training.request import RunRequest
-from icvit.training.train import Job, make_trainer
+from icvit.training.train import make_trainer
 
-COMMANDS: dict[str, tuple[Any, Any, Any]] = {
-    "pretrain": (PretrainConfig, pretrain.resolve, pretrain.Dino),
-    "finetune": (FinetuneConfig, finetune.resolve, finetune.Supervised),
-}
 MEMORY_MARGIN = 0.85  # leaves room for fragmentation, validation and the checkpoint's copy
 WARMUP_STEPS = 10
 LEAST_PROBED = 16  # below this, memory hardly follows the batch size
@@ -39,27 +30,25 @@ def bench(
     command: str, *settings: str, data: Addresses, weights: str | Path | None = None, seconds: float = 10
 ) -> dict[str, Any]:
     """Take the real steps of `pretrain` or `finetune` for about `seconds`, on one device. No run is written."""
-    require(command in COMMANDS, f"'{command}' cannot be timed. {suggest(command, COMMANDS)}")
+    require(command in DEFAULT_METHODS, f"'{command}' cannot be timed. {suggest(command, DEFAULT_METHODS)}")
     require(distributed.launch_rank() == 0, "bench times one device. Run it without torchrun.")
-    schema, resolve, job_type = COMMANDS[command]
     device = hardware.pick_device()
     with tempfile.TemporaryDirectory() as folder:
-        request = RunRequest(schema, settings, data, folder, weights, resolve)
+        request = open_run(command, *settings, data=data, out=folder, weights=weights)
     config = request.config
     require(config.steps, "steps=0 leaves nothing to time.")
 
-    def build(**changes: Any) -> tuple[Job, TrainingConfig]:
-        changed = replace(config, **changes)
+    def build(**changes: Any) -> Method[Any]:
         with hushed():
-            return job_type(changed, request.sources, request.start, device), changed
+            return request.build(device, **changes)
 
     say("Trying growing batches.")
     largest = _largest_batch(build, config.batch_size // config.accumulate, device)
-    groups = config.batch_size // config.group_size
-    fitting = [n for n in range(config.accumulate, groups + 1) if groups % n == 0 and config.batch_size // n <= largest]
+    count = config.batch_size // config.group_size
+    fitting = [n for n in range(config.accumulate, count + 1) if count % n == 0 and config.batch_size // n <= largest]
     require(fitting, f"About {largest} images fit at a time. Set group_size to that or less, or recompute=true.")
     say("Timing steps.")
-    timed = _time_steps(*build(accumulate=fitting[0]), device, seconds)
+    timed = _time_steps(build(accumulate=fitting[0]), device, seconds)
     waits, multiplies = timed["data_wait"] > LOADER_BOUND, timed["matrix_share"] > PRODUCT_BOUND
     return {
         "hardware": hardware.describe(device),
@@ -73,7 +62,7 @@ def bench(
     }
 
 
-def _largest_batch(build: Callable[..., tuple[Job, TrainingConfig]], wanted: int, device: torch.device) -> int:
+def _largest_batch(build: Callable[..., Method[Any]], wanted: int, device: torch.device) -> int:
     """Doubles the batch up to the `wanted` one while the next would fit, and extends the line of the peaks.
 
     Running out of memory is no test: on a CPU it gets the process killed.
@@ -81,14 +70,14 @@ def _largest_batch(build: Callable[..., tuple[Job, TrainingConfig]], wanted: int
     peaks: dict[int, int] = {}
     room, size, largest = MEMORY_MARGIN * (memory.held(device) + memory.free(device)), 2, 0
     while not peaks or size <= min(max(wanted, LEAST_PROBED), largest):
-        job, config = build(batch_size=size, group_size=2, accumulate=1, compile="false", cuda_graph=False)
+        method = build(batch_size=size, group_size=2, accumulate=1, compile="false", cuda_graph=False)
         if not peaks:  # where channels are sampled, the step that draws the most decides
-            heaviest = max(range(40), key=lambda step: _values(job.batches(step)))
+            heaviest = max(range(40), key=lambda step: _values(method.batches(step)))
         memory.reset_peak(device)
-        trainer = make_trainer(job, config, device)
-        for batch in stream(job.batches, [heaviest] * 2, 0, device):  # the second holds the optimiser's state too
+        trainer = make_trainer(method, device)
+        for batch in stream(method.batches, [heaviest] * 2, 0, device):  # the second holds the optimiser's state too
             trainer(batch, 0)
-        del job, trainer, batch
+        del method, trainer, batch
         peaks[size] = memory.peak(device)
         smaller = max(2, size // 4)  # with one peak there is no line yet: guess that half of it is the weights'
         per_image = (peaks[size] - peaks[smaller]) / (size - smaller) if size > 2 else peaks[size] / 4
@@ -101,13 +90,14 @@ def _values(batch: Any) -> int:
     return sum(leaf.numel() for leaf in tree_leaves(batch) if isinstance(leaf, torch.Tensor))
 
 
-def _time_steps(job: Job, config: TrainingConfig, device: torch.device, seconds: float) -> dict[str, Any]:
+def _time_steps(method: Method[Any], device: torch.device, seconds: float) -> dict[str, Any]:
+    config = method.config
     memory.reset_peak(device)
-    trainer, workers = make_trainer(job, config, device), hardware.pick_workers(config.workers, device)
+    trainer, workers = make_trainer(method, device), hardware.pick_workers(config.workers, device)
     # Long enough to empty the loader's queue, and to compile and capture the usual shapes of batch.
     warmup = WARMUP_STEPS + 2 * workers if device.type == "cuda" else 1
     meter, started = Meter(config.batch_size), time.perf_counter()
-    with closing(stream(job.batches, range(2**40), workers, device)) as batches:
+    with closing(stream(method.batches, range(2**40), workers, device)) as batches:
         for _ in range(warmup):
             trainer(next(batches), 0)["loss"].item()
         meter.restart()
@@ -122,7 +112,7 @@ def _time_steps(job: Job, config: TrainingConfig, device: torch.device, seconds:
         "workers": workers,
         "images_per_s": row["images_per_s"],
         "data_wait": row["data_wait"],
-        "matrix_share": row["images_per_s"] * job.flop_per_image / hardware.matrix_rate(device, trainer.precision),
+        "matrix_share": row["images_per_s"] * method.flop_per_image / hardware.matrix_rate(device, trainer.precision),
         "peak_gb": peak / 1e9,
         "warmup_seconds": meter.started - started,
     }

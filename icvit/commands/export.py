@@ -42,7 +42,7 @@ def export(weights: str | Path, *, out: str | Path, format: str = "icvit", size:
         staged = Path(temporary)
         write(loaded, staged)
         (staged / CARD).write_text(model_card(loaded, format, usage, saved_scores(loaded, out)), encoding="utf-8")
-        write_sidecar(staged, loaded.description, format, loaded.fingerprint)
+        write_sidecar(staged, loaded.description.to_json(), format, loaded.fingerprint)
         _move_in(staged, out)
     say(f"Exported to {out}. Its {CARD} says how to load it.")
     return out

@@ -5,15 +5,13 @@ from typing import Any
 
 from icvit.commands.inspect_shards import inspect_shards, print_shards
 from icvit.errors import UserError, require
-
-WEIGHTS_SUFFIXES = (".safetensors", ".pth", ".pt", ".ckpt", ".bin")
+from icvit.weights.kinds import kind_of
 
 
 def inspect(path: str | Path, *, checksums: bool = False, sheet: str | Path | None = None) -> dict[str, Any]:
     """A description whose `kind` is `shards`, `run` or `weights`."""
     local = Path(path).expanduser()
-    is_run = (local / "run.json").is_file()
-    if not (is_run or _is_weights(str(path), local)):
+    if not ((kind := kind_of(local)) or str(path).startswith("hf:")):
         if record := min(local.glob("*/run.json"), default=None):  # as a sweep leaves them
             raise UserError(f"{path} is a folder of runs. Name one, such as {record.parent}.")
         return {"kind": "shards", **inspect_shards(path, checksums=checksums, sheet=sheet)}
@@ -21,12 +19,7 @@ def inspect(path: str | Path, *, checksums: bool = False, sheet: str | Path | No
     from icvit.commands.inspect_run import inspect_run
     from icvit.commands.inspect_weights import inspect_weights
 
-    return {"kind": "run", **inspect_run(local)} if is_run else {"kind": "weights", **inspect_weights(path)}
-
-
-def _is_weights(address: str, local: Path) -> bool:
-    inside = any((local / name).is_file() for name in ("model.safetensors", "pytorch_model.bin", "icvit.json"))
-    return inside or address.startswith("hf:") or (local.suffix in WEIGHTS_SUFFIXES and not local.is_dir())
+    return {"kind": "run", **inspect_run(local)} if kind == "run" else {"kind": "weights", **inspect_weights(path)}
 
 
 def print_report(report: dict[str, Any]) -> None:

@@ -1,4 +1,4 @@
-"""How far a run has come, and how it has fared."""
+"""`icvit inspect` for a run: its progress, metrics and errors."""
 
 from pathlib import Path
 from typing import Any

@@ -1,4 +1,4 @@
-"""The check of a packed set before an allocation is spent on it."""
+"""`icvit inspect` for a packed set: its channels, splits and integrity."""
 
 from collections import Counter, defaultdict
 from dataclasses import asdict
@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
-from rich.table import Table
+from rich.table import Column, Table
 
 from icvit.console import progress, say, stdout
 from icvit.data import groups
@@ -32,10 +32,7 @@ def inspect_shards(path: str | Path, *, checksums: bool = False, sheet: str | Pa
         require(not damage, "\n  ".join([f"{len(damage):,} samples are damaged:", *damage[:MOST_LISTED]]))
     report = {"sources": [_describe(source) | {"checksums_verified": checksums} for source in sources]}
     if sheet:
-        from icvit.reporting.contact_sheet import (
-            check_replaceable,
-            draw_contact_sheet,  # it needs torch
-        )
+        from icvit.reporting.contact_sheet import check_replaceable, draw_contact_sheet  # it needs torch
 
         file, subject = Path(sheet).expanduser(), address_digest(path)
         check_replaceable(file, subject)
@@ -174,8 +171,4 @@ def _class_table(source: dict[str, Any]) -> Table:
 
 
 def _table(name: str, *numbers: str) -> Table:
-    table = Table(box=None)
-    table.add_column(name, overflow="fold")
-    for column in numbers:
-        table.add_column(column, justify="right")
-    return table
+    return Table(Column(name, overflow="fold"), *(Column(title, justify="right") for title in numbers), box=None)

@@ -1,4 +1,4 @@
-"""What a weights file says about itself."""
+"""`icvit inspect` for weights: their architecture, sources and recipe."""
 
 from pathlib import Path
 from typing import Any

@@ -1,1 +1,1 @@
-"""Images in, shards out; shards in, batches out."""
+"""Shards, their order, the loader and augmentation."""

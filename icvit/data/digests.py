@@ -1,4 +1,4 @@
-"""64-bit digests of pixels, which know an image under any name, in any set.
+"""64-bit digests of pixels, which identify an image under any name, in any set.
 
 A digest is odd unless its pixels are flat. Blank images are equal by chance, and say nothing about one another.
 """

@@ -8,8 +8,8 @@ import pyarrow.compute as pc
 
 from icvit.data.dealing import deal
 from icvit.data.groups import grouped_rows
-from icvit.data.order import SampleAddress, Stream, generator
-from icvit.data.shards import SEPARATOR, Source, each_label
+from icvit.data.order import Stream, generator
+from icvit.data.shards import Source, each_label
 from icvit.errors import UserError, require
 
 HELD_OUT_SHARE = 0.2
@@ -35,54 +35,6 @@ def labelled_rows(source: Source, split: str, among: pa.Table | None = None) -> 
             f"'{unlabelled[0]}'. Label them or leave them out."
         )
     return rows
-
-
-def is_multi_label(rows: pa.Table) -> bool:
-    return bool(pc.any(pc.match_substring(rows["label"], SEPARATOR)).as_py())
-
-
-def classes_of(rows: pa.Table, multi_label: bool = False) -> list[str]:
-    return sorted((each_label(rows["label"])[1] if multi_label else rows["label"]).unique().to_pylist())
-
-
-def class_numbers(rows: pa.Table, classes: Sequence[str], source_name: str, multi_label: bool = False) -> np.ndarray:
-    """(n,): each row's place in `classes`. For several labels a row, (n, classes): true for each."""
-    owners, labels = each_label(rows["label"]) if multi_label else (np.arange(len(rows)), rows["label"])
-    numbers = pc.index_in(labels, pa.array(classes, pa.string()))
-    if numbers.null_count:
-        first = pc.index(numbers.is_null(), True).as_py()
-        raise UserError(
-            f"{source_name}: the class '{labels[first]}' of '{rows['id'][owners[first]]}' is absent from training. "
-            "Correct the label, or add train rows of that class."
-        )
-    if not multi_label:
-        return numbers.to_numpy().astype(np.int64)
-    present = np.zeros((len(rows), len(classes)), bool)
-    present[owners, numbers.to_numpy()] = True
-    return present
-
-
-class TrainLabels:
-    """The targets of a source's training rows, looked up by where a sample is stored."""
-
-    def __init__(self, source: Source, rows: pa.Table, multi_label: bool) -> None:
-        self.classes = classes_of(rows, multi_label)
-        require(
-            len(self.classes) > 1, f"{source.name} has the one class {self.classes}, which leaves nothing to learn."
-        )
-        self.targets = class_numbers(rows, self.classes, source.name, multi_label)
-        self.starts = np.cumsum([0, *(shard.samples for shard in source.manifest.shards)])
-        self.row_at = np.zeros(self.starts[-1], np.int64)
-        self.row_at[self.starts[rows["shard"].to_numpy()] + rows["slot"].to_numpy()] = np.arange(len(rows))
-
-    def of(self, samples: Sequence[SampleAddress]) -> np.ndarray:
-        return self.targets[self.row_at[[self.starts[sample.shard] + sample.slot for sample in samples]]]
-
-    def balancing_weights(self) -> np.ndarray:
-        """(classes,): weights that make every class count alike; for several labels, its positives and negatives."""
-        if self.targets.ndim == 2:
-            return (~self.targets).sum(axis=0).clip(min=1) / self.targets.sum(axis=0)
-        return len(self.targets) / (len(self.classes) * np.bincount(self.targets))
 
 
 def train_and_validation(source: Source, seed: int, first_release: bool = False) -> tuple[pa.Table, pa.Table]:

@@ -1,4 +1,4 @@
-"""Batches from worker processes to the device, and what the batches of every task share."""
+"""Batches from worker processes to the device, and what the batches of every method share."""
 
 from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass, field
@@ -51,10 +51,15 @@ def stream(
         )
         batches = iter(loader)
     uploads = torch.cuda.Stream(device) if on_gpu else None
-    for batch in batches:
-        if isinstance(batch, UserError):
-            raise batch
-        yield _upload(batch, device, uploads) if uploads else batch
+    try:
+        for batch in batches:
+            if isinstance(batch, UserError):
+                raise batch
+            yield _upload(batch, device, uploads) if uploads else batch
+    except (ConnectionResetError, ConnectionRefusedError, EOFError) as error:  # torch names other deaths itself
+        if not workers:
+            raise
+        raise RuntimeError("A DataLoader worker died while it handed over a batch. Is memory short?") from error
 
 
 def _upload(batch: Packed, device: torch.device, uploads: torch.cuda.Stream) -> Any:
@@ -89,7 +94,7 @@ def _unchanged(batch: Batch) -> Batch:
 
 
 class TrainingSamples:
-    """The train splits of several sources as one endless sequence of groups."""
+    """The train splits of several sources as one endless sequence of sub-batches."""
 
     def __init__(
         self,
@@ -102,15 +107,15 @@ class TrainingSamples:
     ) -> None:
         self.sources = [source.keeping(WINDOW_SHARDS + 1) for source in sources]
         self.normalize, self.seed, self.group_size = normalize, seed, group_size
-        self.damaged: set[SampleAddress] = set()  # found by `read`, and then avoided by `group`
+        self.damaged: set[SampleAddress] = set()  # found by `read`, and then avoided by `sub_batch`
         self.order = SampleOrder(sources, shares, seed, rows)
 
-    def group(self, number: int) -> tuple[list[SampleAddress], np.random.Generator]:
-        """A group's samples, and the generator of everything that is random about them."""
+    def sub_batch(self, number: int) -> tuple[list[SampleAddress], np.random.Generator]:
+        """A sub-batch's samples, and the generator of everything that is random about them."""
         samples = self.order.between(number * self.group_size, (number + 1) * self.group_size)
         if self.damaged:
             samples = [self._sound(sample, number * self.group_size + place) for place, sample in enumerate(samples)]
-        return samples, generator(self.seed, Stream.GROUP, number)
+        return samples, generator(self.seed, Stream.SUB_BATCH, number)
 
     def _sound(self, sample: SampleAddress, position: int) -> SampleAddress:
         rng = generator(self.seed, Stream.SUBSTITUTE, position)
@@ -121,7 +126,7 @@ class TrainingSamples:
         raise UserError(f"All of {self.sources[sample.source].address} seems damaged. Copy or pack it again.")
 
     def read(self, sample: SampleAddress, channels: Sequence[int], view_size: int) -> tuple[np.ndarray, Scaled]:
-        """Standardised (C, H, W) planes, and what scaling made of them."""
+        """Standardised (C, H, W) planes, and how they were scaled."""
         source = self.sources[sample.source]
         try:
             planes = source.read_valid(sample.shard, sample.slot, channels)
@@ -134,6 +139,6 @@ class TrainingSamples:
         return shrink(planes, min(planes.shape[1:]) // (2 * view_size)), scaled
 
 
-def concatenate(groups: Sequence[Batch]) -> Batch:
+def concatenate(sub_batches: Sequence[Batch]) -> Batch:
     """Join tuples of tensors along their first axis."""
-    return tree_map(lambda *tensors: torch.cat(tensors), *groups)
+    return tree_map(lambda *tensors: torch.cat(tensors), *sub_batches)

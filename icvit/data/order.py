@@ -18,7 +18,7 @@ class Stream(IntEnum):
 
     SHARDS = 0
     WINDOW = 1
-    GROUP = 2
+    SUB_BATCH = 2
     STEP = 3
     HOLDOUT = 4
     SUBSTITUTE = 5

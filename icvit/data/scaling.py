@@ -24,7 +24,7 @@ LEAST_SQUARES = 1e-20  # a smaller sum has lost digits in float32
 
 
 class Scaled(NamedTuple):
-    """What became of the C planes of an image."""
+    """How the C planes of an image were scaled."""
 
     zeros: np.ndarray  # (C,): where a stored 0 now lies
     gains: np.ndarray  # (C,): what a stored unit now measures

@@ -46,7 +46,7 @@ INDEX_SCHEMA = pa.schema(
         "checksums": pa.list_(pa.uint32()),
     }
 )
-# What tells a sample under any name. Shards of the first release lack these, and they are no part of a fingerprint.
+# These identify a sample under any name. Shards of the first release lack these, and they are no part of a fingerprint.
 IDENTITY_SCHEMA = pa.schema({"digests": pa.list_(pa.uint64()), "files": pa.list_(pa.uint64())})
 SEPARATOR = ";"  # between the labels of one image
 

@@ -14,8 +14,6 @@ from typing import Any
 
 from icvit import distributed
 
-PRELOADED = ["icvit.data.damage", "icvit.data.images", "icvit.methods.dino.batches", "icvit.methods.supervised.batches"]
-
 
 @contextmanager
 def starting(count: int) -> Iterator[dict[str, Any]]:
@@ -26,7 +24,8 @@ def starting(count: int) -> Iterator[dict[str, Any]]:
     # A fork copies the locks that other threads hold, and never frees them. Gloo and NCCL have such threads.
     method = "forkserver" if distributed.world_size() > 1 else "fork"
     if method == "forkserver":
-        forkserver.set_forkserver_preload(PRELOADED)
+        loaded = [name for name in sys.modules if name.startswith("icvit.") and "__main__" not in name]
+        forkserver.set_forkserver_preload(loaded)
         for start in (resource_tracker.ensure_running, forkserver.ensure_running):
             before = _block_stop_signals()  # workers end with their server, so it must outlast them too
             start()

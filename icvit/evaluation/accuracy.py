@@ -8,23 +8,21 @@ from torch import Tensor
 
 from icvit.console import progress
 from icvit.data.groups import grouped_rows
-from icvit.data.labels import class_numbers, labelled_rows
+from icvit.data.labels import labelled_rows
 from icvit.errors import require
 from icvit.evaluation.config import EvalConfig, Split
 from icvit.evaluation.partitions import given_partition
 from icvit.evaluation.soundness import check_score
 from icvit.inference.encoder import Encoder
-from icvit.targets.classes import decide, score
-from icvit.targets.details import detailed_scores
 
 
 def accuracy(encoder: Encoder, split: Split, config: EvalConfig) -> dict[str, Any]:
     rows = rows_to_score(encoder, split, config)
-    return detailed_scores(*_classify(encoder, rows, quiet=False), encoder.classes, rows["group"], config.seed)
+    return encoder.target.details(*_classify(encoder, rows, quiet=False), encoder.classes, rows["group"], config.seed)
 
 
 def score_rows(encoder: Encoder, rows: pa.Table, quiet: bool = False) -> dict[str, Any]:
-    return score(*_classify(encoder, rows, quiet)) | {"samples": len(rows)}
+    return encoder.target.score(*_classify(encoder, rows, quiet)) | {"samples": len(rows)}
 
 
 def rows_to_score(encoder: Encoder, split: Split, config: EvalConfig) -> pa.Table:
@@ -41,13 +39,13 @@ def rows_to_score(encoder: Encoder, split: Split, config: EvalConfig) -> pa.Tabl
 
 
 def truth_of(encoder: Encoder, rows: pa.Table) -> Tensor:
-    return torch.from_numpy(class_numbers(rows, encoder.classes, encoder.source.name, encoder.multi_label))
+    return torch.from_numpy(encoder.target.read(rows, encoder.classes, encoder.source.name))
 
 
 def predictions_of(encoder: Encoder, logits: Tensor) -> Tensor:
     name = encoder.source.name
     require(logits.isfinite().all(), f"The predictions for {name} are not all finite. Try precision=fp32.")
-    return decide(logits, encoder.multi_label)
+    return encoder.target.predict(logits)
 
 
 def _classify(encoder: Encoder, rows: pa.Table, quiet: bool) -> tuple[Tensor, Tensor]:

@@ -12,7 +12,6 @@ import torch
 from torch import Tensor
 
 from icvit import hardware
-from icvit.data.labels import class_numbers, classes_of
 from icvit.data.shards import USER_COLUMN_PREFIX
 from icvit.errors import require
 from icvit.evaluation.config import EvalConfig
@@ -21,7 +20,7 @@ from icvit.evaluation.nearest import NearestRows
 from icvit.evaluation.partitions import NO_ROWS, Partition, with_validation
 from icvit.evaluation.soundness import require_several_scored
 from icvit.packing.benchmarks.chammi import PARTS
-from icvit.targets.details import detailed_scores
+from icvit.targets.classes import SingleLabel
 
 Classify = Callable[[np.ndarray, np.ndarray], Tensor]  # rows to learn from and rows to predict -> their classes
 
@@ -40,7 +39,7 @@ class ChammiTasks:
 
     @classmethod
     def of(cls, name: str, rows: pa.Table) -> Self:
-        part, classes = PARTS[name], classes_of(rows)
+        part, classes = PARTS[name], SingleLabel().names(rows)
         missing = [column for column in part.task_columns if USER_COLUMN_PREFIX + column not in rows.column_names]
         require(not missing, f"{name} has no column {', '.join(missing)}. Pack it with `icvit shards --format chammi`.")
         columns = {column: rows[USER_COLUMN_PREFIX + column].to_numpy() for column in part.task_columns}
@@ -55,7 +54,9 @@ class ChammiTasks:
             groups is None or all(groups),
             f"{name}: {part.leave_out} is empty in some rows of {part.tasks[-1]}. Use the file as it was downloaded.",
         )
-        return cls(name, rows, classes, torch.from_numpy(class_numbers(rows, classes, name)), train, scored, groups)
+        return cls(
+            name, rows, classes, torch.from_numpy(SingleLabel().read(rows, classes, name)), train, scored, groups
+        )
 
     def predict(self, classify: Classify) -> dict[str, Tensor]:
         """Each task's predictions. The ordinary tasks share one fit."""
@@ -74,7 +75,7 @@ class ChammiTasks:
         """By `source/task`."""
         predictions = self.predict(CLASSIFIERS[config.chammi.classifier](self, features, config))
         return {
-            f"{self.name}/{task}": detailed_scores(
+            f"{self.name}/{task}": SingleLabel().details(
                 predictions[task], self.labels[rows], self.classes, self.rows["group"].take(rows), config.seed
             )
             for task, rows in self.scored.items()

@@ -12,8 +12,7 @@ from icvit.evaluation.knn_levels import knn_columns
 from icvit.evaluation.linear import Probes
 from icvit.evaluation.partitions import Partition, Problem, build_problem, few_shot
 from icvit.inference.features import Features
-from icvit.targets.classes import score
-from icvit.targets.details import detailed_scores
+from icvit.targets.classes import score, target_of
 
 
 def knn(features: Features, split: Split, config: EvalConfig) -> dict[str, Any]:
@@ -63,7 +62,7 @@ def linear(features: Features, split: Split, config: EvalConfig) -> dict[str, An
 
 def describe(problem: Problem, predictions: Tensor, seed: int) -> dict[str, Any]:
     groups = problem.rows["group"].take(problem.scored)
-    return detailed_scores(predictions, problem.labels[problem.scored], problem.classes, groups, seed)
+    return target_of(problem.labels).details(predictions, problem.labels[problem.scored], problem.classes, groups, seed)
 
 
 def _few_shot(problem: Problem, predict: Callable[[list[Partition]], Tensor], config: EvalConfig) -> dict[str, Any]:

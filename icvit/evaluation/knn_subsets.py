@@ -1,4 +1,4 @@
-"""Many channel subsets at once, with the work that they have in common done once."""
+"""k-NN on many channel subsets at once."""
 
 from collections.abc import Sequence
 
@@ -8,41 +8,9 @@ from torch import Tensor
 from icvit.console import progress
 from icvit.evaluation.config import KnnConfig
 from icvit.evaluation.knn import CHUNK_SIMILARITIES, vote
-from icvit.models.attention import Across
-from icvit.models.block import output_of
-from icvit.models.channel_vit import ChannelViT
-from icvit.models.pooling import Tokens
 
 Subset = tuple[int, ...]  # places among the channels
 SUBSETS_AT_A_TIME = 16
-
-
-def logits_on_subsets(
-    model: ChannelViT, images: Tensor, ids: Tensor, source: int, subsets: Sequence[Subset], levels: Tensor | None = None
-) -> Tensor:
-    """(B, C, H, W) -> (B, subsets, classes). A DC-ViT's first blocks see each channel alone, so they run once."""
-    encoder, backbone = model.config.encoder, model.backbone
-    levels = images.new_zeros(*images.shape[:2], 0) if levels is None else levels
-    if not encoder.dsa:
-        each = [model(images[:, subset], ids[list(subset)], source, levels[:, subset])[1] for subset in subsets]
-        return torch.stack(each, dim=1)
-    patches = model.embed(images, ids, source, levels)
-    if model.memory_tokens is not None:
-        patches = torch.cat([model.memory_tokens.expand(*patches.shape[:2], -1, -1), patches], dim=2)
-    shared, blocks = backbone.prepend(patches), list(backbone.blocks)
-    alone = min(encoder.crossing_layers(len(blocks)), default=len(blocks) + 1) - 1
-    for block in blocks[:alone]:
-        shared = output_of(block(shared))
-    across, leading = Across(source if encoder.alpha_per_source else 0), backbone.leading + encoder.memory_tokens
-    wanted, logits = None if model.config.pooling.reads_patches else 1, []
-    for subset in subsets:
-        tokens = shared[:, subset]
-        for block in blocks[alone:]:
-            tokens = block(tokens, None, wanted if block is blocks[-1] else None, across)
-        tokens = backbone.norm(output_of(tokens))
-        pooled = model.pooling(Tokens(tokens[:, :, :leading], tokens[:, :, leading:]))
-        logits.append(model.classifier(pooled.feature)[:, model.class_slices[source]])
-    return torch.stack(logits, dim=1)
 
 
 def knn_on_subsets(

@@ -1,4 +1,4 @@
-"""No score on rows whose labels the weights have learned."""
+"""Refusing to score rows whose labels the weights were trained on."""
 
 import numpy as np
 import pyarrow as pa

@@ -19,7 +19,7 @@ from icvit.console import progress
 from icvit.errors import require
 from icvit.evaluation.config import LinearConfig
 from icvit.evaluation.partitions import Partition
-from icvit.targets.classes import decide, main_measure, score
+from icvit.targets.classes import SingleLabel, score, target_of
 
 EPOCHS, MIN_STEPS, MAX_STEPS = 40, 300, 12_500
 MOMENTUM = 0.9
@@ -47,7 +47,7 @@ class Probes:
 
     def predict(self, partition: Partition, choices: Sequence[slice]) -> tuple[Tensor, Head]:
         """The predictions for the scored rows, by the head that does best on the validation rows."""
-        grid, best = self.choose(partition, choices, main_measure(self.labels))
+        grid, best = self.choose(partition, choices, target_of(self.labels).measure)
         head = grid.heads[best]
         if np.isin(partition.validation, partition.train).any():  # held-out rows have served, and go back to training
             return self.predict_with(head, partition.train, partition.scored), head
@@ -89,7 +89,7 @@ class Probes:
         penalty = config.penalty / len(rows)
         mean, std = _moments(self.features, rows)
         mean, std = mean.to(self.device), (std / self.spreads).to(self.device)
-        grid = Grid(mean, std, choices, self.classes, config, multi_label=self.labels.ndim == 2)
+        grid = Grid(mean, std, choices, self.classes, config, target_of(self.labels))
         with progress("Training probes", steps) as advance:
             for step, batch in zip(range(steps), _batches(rows, config.batch_size, self.seed), strict=False):
                 features, labels = (
@@ -105,9 +105,15 @@ class Grid:
     """Linear heads under SGD with momentum. Those on the same columns are one matrix, so a step is two products."""
 
     def __init__(
-        self, mean: Tensor, std: Tensor, choices: Sequence[slice], classes: int, config: LinearConfig, multi_label: bool
+        self,
+        mean: Tensor,
+        std: Tensor,
+        choices: Sequence[slice],
+        classes: int,
+        config: LinearConfig,
+        target: SingleLabel,
     ) -> None:
-        self.mean, self.std, self.choices, self.classes, self.multi_label = mean, std, choices, classes, multi_label
+        self.mean, self.std, self.choices, self.classes, self.target = mean, std, choices, classes, target
         rates = sorted(config.rates)
         self.heads = [Head(columns, rate) for columns in choices for rate in rates]
         self.rates = mean.new_tensor(rates).repeat_interleave(classes)[:, None] * config.batch_size / BASE_BATCH
@@ -119,10 +125,10 @@ class Grid:
     def step(self, features: Tensor, labels: Tensor, schedule: float, penalty: float) -> None:
         """The gradient of cross-entropy is written out, because autograd would cost more than these small products."""
         standard, count = (features - self.mean).div_(self.std), len(features)
-        targets = (labels if self.multi_label else F.one_hot(labels, self.classes)).T.to(standard.dtype)
+        targets = self.target.indicators(labels, self.classes).T.to(standard.dtype)
         for columns, (weight, bias, weight_velocity, bias_velocity) in zip(self.choices, self.layers, strict=True):
             logits = torch.addmm(bias, weight, standard[:, columns].T).view(-1, self.classes, count)
-            chances = logits.sigmoid() if self.multi_label else logits.softmax(dim=1)
+            chances = self.target.probabilities(logits)
             errors = F.hardshrink(chances.sub_(targets), 1e-12).view(-1, count)  # denormal numbers are very slow
             weight_velocity.addmm_(errors, standard[:, columns], beta=MOMENTUM, alpha=1 / count)
             weight_velocity.add_(weight, alpha=penalty)
@@ -137,7 +143,7 @@ class Grid:
             standard = (features[batch].to(self.mean.device) - self.mean) / self.std
             layers = zip(self.choices, self.layers, strict=True)
             logits = torch.cat([torch.addmm(bias, weight, standard[:, part].T) for part, (weight, bias, *_) in layers])
-            predictions.append(decide(logits.unflatten(0, (-1, self.classes)).mT, self.multi_label).cpu())
+            predictions.append(self.target.predict(logits.unflatten(0, (-1, self.classes)).mT).cpu())
         return torch.cat(predictions, dim=1)
 
     def is_finite(self) -> bool:

@@ -10,20 +10,13 @@ from torch import Tensor
 
 from icvit.data.dealing import deal
 from icvit.data.groups import grouped_rows
-from icvit.data.labels import (
-    class_numbers,
-    classes_of,
-    hold_out,
-    hold_out_to_choose,
-    is_multi_label,
-    labelled_rows,
-    tells_classes_apart,
-)
+from icvit.data.labels import hold_out, hold_out_to_choose, labelled_rows, tells_classes_apart
 from icvit.data.order import Stream, generator
 from icvit.data.shards import Source
 from icvit.errors import require
 from icvit.evaluation.config import EvalConfig, Split
 from icvit.evaluation.soundness import check_score
+from icvit.targets.classes import class_target
 
 NO_ROWS = np.zeros(0, np.int64)
 
@@ -58,10 +51,10 @@ def build_problem(source: Source, split: Split, config: EvalConfig, chooses: boo
     splits += ["test"] if split == "test" and not config.folds else []
     everything = grouped_rows(source, config.group)
     rows = pa.concat_tables(tables := [labelled_rows(source, name, everything) for name in splits])
-    multi_label = is_multi_label(tables[0])
-    classes = classes_of(rows if config.folds else tables[0], multi_label)
+    target = class_target(tables[0])
+    classes = target.names(rows if config.folds else tables[0])
     require_several(classes, source.name)
-    labels = torch.from_numpy(class_numbers(rows, classes, source.name, multi_label))
+    labels = torch.from_numpy(target.read(rows, classes, source.name))
     if config.folds:
         partitions = _folds(rows, config, source.name)
     else:

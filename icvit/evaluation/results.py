@@ -7,15 +7,14 @@ from pathlib import Path
 from typing import Any
 
 from icvit import config as configs
-from icvit import distributed, tensorfile
+from icvit import distributed
 from icvit.console import say
-from icvit.errors import UserError
 from icvit.evaluation.config import EvalConfig
 from icvit.files import check_format, write_text
 from icvit.packing.entries import digest
-from icvit.runs.run import Run
+from icvit.weights.kinds import kind_of
 from icvit.weights.sidecar import read_json
-from icvit.weights.store import EXPORT_FILE, Weights
+from icvit.weights.store import Weights
 
 FORMAT_VERSION = 1
 UNTOLD = ("batch_size", "channels", "partial")  # they do not change a score, or have a column of their own
@@ -28,10 +27,7 @@ def about_weights(weights: Weights) -> dict[str, Any]:
 def scores_folder(weights: Weights) -> Path | None:
     """In a run or an export. Other projects' folders are left alone."""
     folder = Path(weights.address).expanduser()
-    try:
-        return folder / "scores" if Run(folder).exists() or tensorfile.read_header(folder / EXPORT_FILE) else None
-    except (OSError, UserError):
-        return None
+    return folder / "scores" if folder.is_dir() and kind_of(folder) in ("run", "icvit") else None
 
 
 def save_result(result: dict[str, Any], weights: Weights, config: EvalConfig) -> None:
@@ -55,7 +51,7 @@ def saved_scores(weights: Weights, *other_folders: Path) -> list[dict[str, Any]]
     scores = []
     for _, file in sorted(files.items()):
         score = read_json(file)  # it may be the user's own, such as the output of --json
-        if "format_version" in score and score.get("weights_fingerprint") == weights.fingerprint:
+        if {"format_version", "accuracy"} <= score.keys() and score.get("weights_fingerprint") == weights.fingerprint:
             check_format(file, score["format_version"], FORMAT_VERSION)
             scores.append(score | {"changed_settings": _changed(score["settings"])})
     return scores

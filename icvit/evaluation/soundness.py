@@ -1,4 +1,4 @@
-"""The one rule for which scores the groups and classes can support."""
+"""Checks that the groups and classes can support a score."""
 
 from collections.abc import Sequence
 from typing import Any

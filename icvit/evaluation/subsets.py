@@ -18,14 +18,14 @@ from icvit.evaluation.config import EvalConfig, KnnConfig, Split
 from icvit.evaluation.frozen import describe
 from icvit.evaluation.knn import knn_predict
 from icvit.evaluation.knn_levels import knn_columns
-from icvit.evaluation.knn_subsets import Subset, knn_on_subsets, logits_on_subsets
+from icvit.evaluation.knn_subsets import Subset, knn_on_subsets
 from icvit.evaluation.partitions import Problem, build_problem
 from icvit.inference.encoder import Encoder
 from icvit.inference.features import Features
 from icvit.inference.frozen_model import Outputs
 from icvit.models.channel_vit import ChannelViT
-from icvit.targets.classes import main_measure, score
-from icvit.targets.details import detailed_scores
+from icvit.targets.base import Target
+from icvit.targets.classes import target_of
 
 
 def subsets(features: Features, split: Split, config: EvalConfig) -> dict[str, Any]:
@@ -39,16 +39,20 @@ def subsets(features: Features, split: Split, config: EvalConfig) -> dict[str, A
     if encoder.classes:
         rows = rows_to_score(encoder, split, config)
         truth = truth_of(encoder, rows)
+        target: Target = encoder.target
         with progress(f"Classifying {encoder.source.name}", len(rows)) as advance:
             outputs = encoder.run(rows, advance, lambda inputs: _classify(encoder, inputs, chosen))
-        predictions = outputs["predictions"].transpose(0, 1).to(torch.float32 if encoder.multi_label else torch.int64)
-        full = detailed_scores(predictions[-1], truth, encoder.classes, rows["group"], config.seed)
+        predictions = outputs["predictions"].transpose(0, 1).to(torch.float32 if truth.ndim == 2 else truth.dtype)
+        full = target.details(predictions[-1], truth, encoder.classes, rows["group"], config.seed)
     else:
         problem = build_problem(encoder.source, split, config, chooses=False)
         predictions, truth = _frozen(features, problem, chosen, config.knn), problem.labels[problem.scored]
         full = describe(problem, predictions[-1], config.seed)
-    measure = main_measure(truth)
-    scores = {subset: score(predicted, truth)[measure] for subset, predicted in zip(chosen, predictions, strict=True)}
+        target = target_of(truth)
+    measure = target.measure
+    scores = {
+        subset: target.score(predicted, truth)[measure] for subset, predicted in zip(chosen, predictions, strict=True)
+    }
     about = {"classifier": "own" if encoder.classes else "knn", "measure": measure, "sampled": len(chosen) < possible}
     return full | about | summarize(scores, encoder.channels)
 
@@ -93,8 +97,8 @@ def _draw(channels: int, size: int, count: int, rng: np.random.Generator) -> lis
 
 def _classify(encoder: Encoder, inputs: Inputs, chosen: Sequence[Subset]) -> Outputs:
     assert isinstance(encoder.model, ChannelViT)
-    logits = logits_on_subsets(
-        encoder.model, inputs.planes, encoder.ids(), encoder.trained_source, chosen, inputs.levels
+    logits = encoder.model.logits_on_subsets(
+        inputs.planes, encoder.ids(), encoder.trained_source, chosen, inputs.levels
     )
     return {"predictions": predictions_of(encoder, logits)}
 

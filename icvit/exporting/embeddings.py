@@ -2,10 +2,8 @@
 
 from collections.abc import Container
 
-import numpy as np
 import pyarrow as pa
 
-from icvit.data.labels import SEPARATOR
 from icvit.data.shards import USER_COLUMN_PREFIX
 from icvit.errors import require
 from icvit.inference.encoder import Encoder
@@ -32,11 +30,8 @@ def _prediction_columns(encoder: Encoder, outputs: Outputs) -> dict[str, pa.Arra
     """They are metadata to pycytominer, which would else take them for features."""
     if "logits" not in outputs:
         return {}
-    logits, classes = outputs["logits"], np.array(encoder.classes)
-    chances = logits.sigmoid() if encoder.multi_label else logits.softmax(dim=1)
-    chosen = logits > 0 if encoder.multi_label else logits.argmax(dim=1, keepdim=True)
-    columns = {"Metadata_prediction": pa.array([SEPARATOR.join(classes[row]) for row in chosen.numpy()])}
-    columns |= {f"Metadata_probability_{name}": pa.array(chances[:, n].numpy()) for n, name in enumerate(classes)}
+    predicted = encoder.target.columns(outputs["logits"], encoder.classes)
+    columns = {f"Metadata_{name}": pa.array(values) for name, values in predicted.items()}
     if (weights := outputs.get("channel_weights")) is not None:
         columns |= {
             f"Metadata_weight_{name}": pa.array(weights[:, n].numpy()) for n, name in enumerate(encoder.channels)

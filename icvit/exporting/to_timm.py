@@ -7,7 +7,8 @@ from safetensors.torch import save_file
 
 from icvit.errors import require
 from icvit.weights.foreign.timm import to_their_names
-from icvit.weights.store import EXPORT_FILE, Weights
+from icvit.weights.kinds import CONFIG, EXPORT_FILE
+from icvit.weights.store import Weights
 
 USAGE = """\
 import timm, torch
@@ -54,4 +55,4 @@ def write(weights: Weights, folder: Path) -> None:
             "classifier": "head",
         },
     }
-    (folder / "config.json").write_text(json.dumps(config, indent=1), encoding="utf-8")
+    (folder / CONFIG).write_text(json.dumps(config, indent=1), encoding="utf-8")

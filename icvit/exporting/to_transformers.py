@@ -6,8 +6,9 @@ from pathlib import Path
 import torch
 from safetensors.torch import save_file
 
-from icvit.weights.foreign.huggingface import CONFIG, to_their_names
-from icvit.weights.store import EXPORT_FILE, Weights
+from icvit.weights.foreign.huggingface import to_their_names
+from icvit.weights.kinds import CONFIG, EXPORT_FILE
+from icvit.weights.store import Weights
 
 USAGE = """\
 import torch, transformers

@@ -1,7 +1,7 @@
 """A frozen model applied to the rows of one source."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
@@ -11,32 +11,17 @@ import torch
 from icvit import distributed, hardware
 from icvit.data.images import Inputs, Preprocessing, batch_slices
 from icvit.data.loader import stream
-from icvit.data.shards import Channel, Source
-from icvit.inference.config import EmbedConfig
+from icvit.data.shards import Source
 from icvit.inference.frozen_model import FrozenModel, Outputs
-from icvit.models.channel_vit import ChannelViT
-from icvit.models.vit import ViT
-from icvit.weights.description import Description
 
 Forward = Callable[[Inputs], Outputs]
 
 MAX_ROWS, MAX_VALUES = 4096, 2**25  # of the features that are held at a time, and lost to an interruption
 
 
+@dataclass(eq=False, repr=False, kw_only=True)
 class Encoder(FrozenModel):
-    def __init__(
-        self,
-        model: ViT | ChannelViT,
-        description: Description,
-        source: Source,
-        channels: Sequence[str],
-        statistics: Sequence[Channel] | None,
-        config: EmbedConfig,
-        trained_source: int = 0,
-        nodata: float | None = None,
-    ) -> None:
-        super().__init__(model, description, channels, statistics, config, trained_source, nodata)
-        self.source = source
+    source: Source
 
     def run(
         self, rows: pa.Table, advance: Callable[[int], None] | None = None, forward: Forward | None = None
@@ -70,18 +55,8 @@ class Encoder(FrozenModel):
 
     def narrowed(self, places: Sequence[int]) -> "Encoder":
         """The same model on some of its channels."""
-        channels = [self.channels[n] for n in places]
         statistics = self.statistics and [self.statistics[n] for n in places]
-        return Encoder(
-            self.model,
-            self.description,
-            self.source,
-            channels,
-            statistics,
-            self.config,
-            self.trained_source,
-            self.nodata,
-        )
+        return replace(self, channels=[self.channels[n] for n in places], statistics=statistics)
 
 
 @dataclass

@@ -22,15 +22,6 @@ from icvit.packing.cache import Lease, make_room
 GRID_BLOCKS = 4  # DINOv2's probe reads the cls tokens of the last one or the last four blocks
 LEVEL_SPREAD = 2.0  # a plane has few levels, and with many channels a probe would rather overfit their tokens
 SPARE_BYTES = 2**30  # the cache never takes the last of a disk
-DECIDING_CODE = (
-    "models/*.py",
-    "data/images.py",
-    "data/scaling.py",
-    "data/shards.py",
-    "inference/encoder.py",
-    "inference/features.py",
-    "inference/frozen_model.py",
-)
 
 
 class Features:
@@ -142,10 +133,8 @@ class Features:
 
 @cache
 def _code_digest() -> str:
-    """The version number would miss an edited checkout."""
-    package = Path(__file__).parent.parent
-    files = sorted(path for pattern in DECIDING_CODE for path in package.glob(pattern))
-    return hashlib.sha256(b"".join(path.read_bytes() for path in files)).hexdigest()
+    """Of the whole package, as the version number would miss an edited checkout."""
+    return hashlib.sha256(b"".join(map(Path.read_bytes, sorted(Path(__file__).parents[1].rglob("*.py"))))).hexdigest()
 
 
 def _load(path: Path) -> Tensor | None:

@@ -1,7 +1,7 @@
 """A frozen model with its preprocessing. Commands and the Python API both go through it."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
 from typing import Any
 
 import torch
@@ -28,24 +28,21 @@ Outputs = dict[str, Tensor]
 BATCH_VALUES = {"cpu": 2**21, "cuda": 2**27}
 
 
+@dataclass(eq=False, repr=False)
 class FrozenModel:
-    def __init__(
-        self,
-        model: ViT | ChannelViT,
-        description: Description,
-        channels: Sequence[str],
-        statistics: Sequence[Channel] | None,
-        config: EmbedConfig,
-        trained_source: int = 0,
-        nodata: float | None = None,
-    ) -> None:
-        """For a finetuned model, `trained_source` says whose channel embeddings and classes apply."""
-        self.model, self.description, self.config = model, description, config
-        self.channels, self.statistics, self.nodata = list(channels), statistics, nodata
-        self.trained_source = trained_source
+    model: ViT | ChannelViT
+    description: Description
+    channels: list[str]
+    statistics: Sequence[Channel] | None
+    config: EmbedConfig
+    trained_source: int = 0  # of a finetuned model: whose channel embeddings and classes apply
+    nodata: float | None = None
+
+    def __post_init__(self) -> None:
+        description, config, channels = self.description, self.config, self.channels
         self.compiles_well: bool | None = None  # on a GPU, once the first compiled batch has been checked
-        self.classes = description.sources[trained_source].classes if description.finetuned else []
-        self.multi_label = bool(description.finetuned and description.finetuned.classifier.multi_label)
+        self.classes = description.sources[self.trained_source].classes if description.finetuned else []
+        self.target = description.target()
         backbone = description.backbone
         cap = None if description.finetuned else config.input.max_size
         self.size = config.input.size or min(backbone.image_size, cap or backbone.image_size)

@@ -41,5 +41,5 @@ def open_encoder(
         )
     use_kernel(config.attention, device)
     model = weights.model().to(device, hardware.weight_dtype(hardware.pick_precision(config.precision, device)))
-    encoder = Encoder(model, description, source, names, scaling.statistics, config, trained, scaling.nodata)
+    encoder = Encoder(model, description, names, scaling.statistics, config, trained, scaling.nodata, source=source)
     return encoder, scaling.origin

@@ -1,7 +1,6 @@
-"""Finding a command's mistakes now, and not after hours in the queue."""
+"""Checking a command before it is queued."""
 
 import os
-from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,20 +9,20 @@ import torch
 
 from icvit import config as configs
 from icvit.commands import embed
+from icvit.commands.train import dry_run
 from icvit.distributed import BatchLayout
 from icvit.errors import require
 from icvit.evaluation.config import EvalConfig
 from icvit.inference.config import EmbedConfig
 from icvit.inference.opening import open_encoder
 from icvit.launch.sweep import Command
-from icvit.methods.dino import method as pretrain
-from icvit.methods.supervised import method as finetune
+from icvit.methods.base import DEFAULT_METHODS
 from icvit.packing.sources import open_sources
 from icvit.runs.status import Status
 from icvit.training.request import RunRequest
 from icvit.weights.store import load_weights
 
-TRAINING: dict[str, Callable[..., RunRequest[Any]]] = {"pretrain": pretrain.dry_run, "finetune": finetune.dry_run}
+TRAINING = tuple(DEFAULT_METHODS)
 SCORING = {"embed": EmbedConfig, "eval": EvalConfig}
 
 
@@ -52,7 +51,7 @@ def require_writable(path: Path) -> None:
 
 def _check_training(command: Command, processes: int) -> Checked:
     arguments = dict(command.arguments)
-    request = TRAINING[command.name](*arguments.pop("settings"), **arguments)
+    request = dry_run(command.name, *arguments.pop("settings"), **arguments)
     config, request.start = request.config, None  # a sweep must not hold a copy of the weights for every job
     BatchLayout(config.batch_size, config.group_size or 1, config.accumulate, processes)
     Status(request.run).require_idle()

@@ -9,6 +9,7 @@ from typing import Literal
 from icvit import config as configs
 from icvit.data.staging import DEFAULT_GB
 from icvit.errors import UserError, require
+from icvit.ranges import Count, Natural, Positive
 
 # Slurm reads 12:00 as twelve minutes, and people mean twelve hours, so that form is left out.
 TIME_FORMS = (
@@ -24,7 +25,7 @@ OWN_OPTIONS = ("array", "error", "no-requeue", "nodes", "ntasks", "ntasks-per-no
 @dataclass
 class StageConfig:
     folder: str | None = None  # on each node's own disk; $VARIABLES are those of the node
-    gb: float = DEFAULT_GB  # the most that the copies may take
+    gb: Positive = DEFAULT_GB  # the most that the copies may take
 
 
 @dataclass
@@ -34,25 +35,20 @@ class Site:
     account: str | None = None  # as for sbatch
     qos: str | None = None  # as for sbatch
     constraint: str | None = None  # as for sbatch
-    nodes: int = 1  # of one job
-    gpus_per_node: int = 0  # 0 trains on the CPU
-    tasks_per_node: int | None = None  # null is one for each GPU, or one
-    cpus_per_task: int = 8  # for a process and its loader workers
+    nodes: Count = 1  # of one job
+    gpus_per_node: Natural = 0  # 0 trains on the CPU
+    tasks_per_node: Count | None = None  # null is one for each GPU, or one
+    cpus_per_task: Count = 8  # for a process and its loader workers
     mem: str | None = None  # of a node, such as 256G
     time: str = "04:00:00"  # of each start
-    warning_seconds: int = 180  # before the time is up, a run is told to save and requeue
-    max_requeues: int = 1000  # for running out of time; preemptions are not counted
-    array_parallelism: int = 16  # jobs of a sweep that run at a time
+    warning_seconds: Count = 180  # before the time is up, a run is told to save and requeue
+    max_requeues: Natural = 1000  # for running out of time; preemptions are not counted
+    array_parallelism: Count = 16  # jobs of a sweep that run at a time
     setup: str = ""  # shell lines that run before the command
     sbatch: dict[str, str] = field(default_factory=dict)  # any other option; `true` for one without a value
     stage: StageConfig = field(default_factory=StageConfig)
 
     def __post_init__(self) -> None:
-        for key in ("nodes", "tasks_per_node", "cpus_per_task", "warning_seconds", "array_parallelism"):
-            value = getattr(self, key)
-            require(value is None or value >= 1, f"{key} must be at least 1, got {value}.")
-        require(min(self.gpus_per_node, self.max_requeues) >= 0, "gpus_per_node and max_requeues cannot be negative.")
-        require(self.stage.gb > 0, f"stage.gb must be above 0, got {self.stage.gb}.")
         require(self.executor == "slurm" or self.nodes == 1, "executor=local has one node. Set nodes to 1.")
         require(
             not self.gpus_per_node or self.tasks <= self.gpus_per_node,

@@ -10,6 +10,7 @@ from pathlib import Path
 from types import FrameType
 from typing import Any
 
+import joblib
 import submitit
 import torch
 from submitit.core.utils import UncompletedJobError
@@ -105,7 +106,7 @@ class LaunchedJob:
             "WORLD_SIZE": job.num_tasks,
             "LOCAL_RANK": job.local_rank,
             # Those that share the cores which this process may use: one, where Slurm binds each task to its own.
-            "LOCAL_WORLD_SIZE": max(1, _usable_cores() // site.cpus_per_task),
+            "LOCAL_WORLD_SIZE": max(1, joblib.cpu_count() // site.cpus_per_task),
             # Node names need not resolve. The batch script runs on the first node, as rank 0 does.
             "MASTER_ADDR": os.environ["SLURM_LAUNCH_NODE_IPADDR"] if site.executor == "slurm" else "127.0.0.1",
             "MASTER_PORT": PORTS[int(job.raw_job_id) % len(PORTS)],
@@ -126,7 +127,3 @@ class LaunchedJob:
         expected = isinstance(error, UserError | OSError)
         stderr.print(f"Error: {error}" if expected else "".join(traceback.format_exception(error)))
         raise SystemExit(2 if expected else 1)
-
-
-def _usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

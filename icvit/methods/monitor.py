@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from icvit.console import say
-from icvit.data.labels import class_numbers, classes_of, has_labels, train_and_validation
+from icvit.data.labels import has_labels, train_and_validation
 from icvit.data.order import Stream, generator
 from icvit.errors import UserError, require
 from icvit.evaluation.config import KnnConfig
@@ -17,7 +17,7 @@ from icvit.evaluation.partitions import require_several
 from icvit.evaluation.soundness import require_several_scored
 from icvit.inference.config import FeatureConfig
 from icvit.inference.encoder import Encoder
-from icvit.targets.classes import score
+from icvit.targets.classes import SingleLabel, score
 
 MAX_SOURCES = 8
 MIN_ROWS, MAX_ROWS = 100, 5000  # of a source
@@ -66,15 +66,15 @@ def _examples(encoder: Encoder, rows: pa.Table, classes: list[str]) -> tuple[Ten
     outputs = encoder.run(rows, forward=lambda inputs: encoder(inputs, FeatureConfig(levels=False)))
     name, features = encoder.source.name, outputs["features"].flatten(1)
     require(features.isfinite().all(), f"The features of {name} are not all finite. Try precision=fp32.")
-    return features, torch.from_numpy(class_numbers(rows, classes, name))
+    return features, torch.from_numpy(SingleLabel().read(rows, classes, name))
 
 
 def _choose_rows(encoder: Encoder, limit: int, seed: int, first_release: bool) -> tuple[list[pa.Table], list[str]]:
     tables = train_and_validation(encoder.source, seed, first_release)
-    classes = classes_of(tables[0])
+    classes = SingleLabel().names(tables[0])
     require_several(classes, encoder.source.name)
     require_several_scored(tables[1], encoder.source.name)
-    class_numbers(tables[1], classes, encoder.source.name)
+    SingleLabel().read(tables[1], classes, encoder.source.name)
     rng = generator(seed, Stream.HOLDOUT, 1)
     counts = limit * 2 // 3, limit // 3
     return [rows.take(np.sort(rng.permutation(len(rows))[:n])) for rows, n in zip(tables, counts, strict=True)], classes

@@ -1,1 +1,1 @@
-"""Networks, and the files that hold their weights."""
+"""Encoders and their layers."""

@@ -11,11 +11,13 @@ from torch import Tensor, nn
 
 from icvit.errors import require
 from icvit.models.attention import Across
+from icvit.models.block import output_of
 from icvit.models.classifier import Classifier, ClassifierConfig
 from icvit.models.config import ViTConfig
 from icvit.models.fusion import FUSIONS
 from icvit.models.pooling import Pooled, PoolingConfig, Tokens, build_pooling
 from icvit.models.vit import INIT_STD, KeptPaths, ViT, init_linear_layers, learned_tokens
+from icvit.ranges import Natural
 
 
 @dataclass
@@ -27,10 +29,9 @@ class EncoderConfig:
     fusion: Literal["none", "early", "depthwise", "template-mixing", "hypernet"] = "none"  # the baselines
     channel_init: Literal["normal", "orthonormal"] = "normal"  # how the channel embeddings start
     share_channels: bool = False  # channels of the same name in different sources have one embedding
-    memory_tokens: int = 0  # ChaMAEViT's learned tokens, which are never masked
+    memory_tokens: Natural = 0  # ChaMAEViT's learned tokens, which are never masked
 
     def __post_init__(self) -> None:
-        require(self.memory_tokens >= 0, f"encoder.memory_tokens cannot be negative, got {self.memory_tokens}.")
         require(
             self.fusion == "none" or not self.dsa,
             f"encoder.fusion={self.fusion} merges the channels before the first block, so it has no DC-ViT form.",
@@ -76,6 +77,7 @@ class ChannelViT(nn.Module):
         self.class_slices = [slice(*ends) for ends in itertools.pairwise([0, *itertools.accumulate(classes)])]
         id_count = 1 + max(number for ids in self.channel_ids for number in ids.values())
         self.backbone = ViT(replace(vit, in_channels=1))
+        self.leading = self.backbone.leading + encoder.memory_tokens  # tokens before the patches
         self.backbone.mask_token.requires_grad_(False)  # only pretraining uses it
         for layer in encoder.crossing_layers(vit.depth):
             alphas = torch.full((len(channels) if encoder.alpha_per_source else 1,), encoder.alpha)
@@ -94,7 +96,26 @@ class ChannelViT(nn.Module):
     def forward(self, images: Tensor, ids: Tensor, source: int, levels: Tensor | None = None) -> tuple[Pooled, Tensor]:
         """(B, C, H, W) with channel `ids` (C,) -> the feature, and the logits (B, classes of that source)."""
         patches = self.embed(images, ids, source, levels)
-        pooled = self.pooling(self.encode(patches, source, read_patches=self.config.pooling.reads_patches))
+        return self._classify(self.encode(patches, source, self.config.pooling.reads_patches), source)
+
+    def logits_on_subsets(
+        self, images: Tensor, ids: Tensor, source: int, subsets: Sequence[Sequence[int]], levels: Tensor | None = None
+    ) -> Tensor:
+        """(B, C, H, W) -> (B, subsets, classes). A DC-ViT's first blocks see each channel alone, so they run once."""
+        encoder, blocks = self.config.encoder, list(self.backbone.blocks)
+        if not encoder.dsa:
+            each = [self(images[:, s], ids[list(s)], source, None if levels is None else levels[:, s]) for s in subsets]
+            return torch.stack([logits for _, logits in each], dim=1)
+        shared = self._sequences(self.embed(images, ids, source, levels))
+        alone = min(encoder.crossing_layers(len(blocks)), default=len(blocks) + 1) - 1
+        for block in blocks[:alone]:
+            shared = output_of(block(shared))
+        wanted, across = None if self.config.pooling.reads_patches else 1, self._across(source)
+        outputs = (self.backbone.encode(shared[:, subset], None, wanted, across, first=alone) for subset in subsets)
+        return torch.stack([self._classify(self._split(tokens), source)[1] for tokens in outputs], dim=1)
+
+    def _classify(self, tokens: Tokens, source: int) -> tuple[Pooled, Tensor]:
+        pooled = self.pooling(tokens)
         return pooled, self.classifier(pooled.feature)[:, self.class_slices[source]]
 
     def ids_of(self, source: int, names: Sequence[str]) -> Tensor:
@@ -132,26 +153,32 @@ class ChannelViT(nn.Module):
         kept: KeptPaths | None = None,
     ) -> Tokens:
         """Run the blocks on the `visible` ones of the embedded patches (B, C, N, D)."""
-        encoder, places = self.config.encoder, patches.shape[2]
+        across, places = self._across(source), patches.shape[2]
         if visible is not None:
             patches = patches[:, visible.channels].take_along_dim(visible.positions[..., None], dim=2)
-        channels = patches.shape[1]
-        if not encoder.dsa:
+            if across and visible.positions.shape[1] > 1:
+                first = torch.arange(self.leading, device=patches.device).expand(*patches.shape[:2], -1)
+                positions = torch.cat([first, self.leading + visible.positions], dim=2)
+                across = across._replace(positions=positions, length=self.leading + places)
+        tokens = self.backbone.encode(self._sequences(patches), kept, None if read_patches else 1, across)
+        return self._split(tokens, patches.shape[1])
+
+    def _across(self, source: int) -> Across | None:
+        return Across(source if self.config.encoder.alpha_per_source else 0) if self.config.encoder.dsa else None
+
+    def _sequences(self, patches: Tensor) -> Tensor:
+        """(B, C, N, D) -> (B, G, T, D)."""
+        if not self.config.encoder.dsa:
             patches = rearrange(patches, "b c n d -> b 1 (c n) d")
         if self.memory_tokens is not None:
             patches = torch.cat([self.memory_tokens.expand(*patches.shape[:2], -1, -1), patches], dim=2)
-        leading = self.backbone.leading + encoder.memory_tokens
-        across = Across(source if encoder.alpha_per_source else 0) if encoder.dsa else None
-        if across and visible is not None and visible.positions.shape[1] > 1:
-            first = torch.arange(leading, device=patches.device).expand(*patches.shape[:2], -1)
-            positions = torch.cat([first, leading + visible.positions], dim=2)
-            across = across._replace(positions=positions, length=leading + places)
-        tokens = self.backbone.encode(self.backbone.prepend(patches), kept, None if read_patches else 1, across)
-        outputs = tokens[:, :, leading:]
-        return Tokens(
-            tokens[:, :, :leading],
-            outputs if encoder.dsa else outputs[:, 0].unflatten(1, (channels, outputs.shape[2] // channels)),
-        )
+        return self.backbone.prepend(patches)
+
+    def _split(self, tokens: Tensor, channels: int = 1) -> Tokens:
+        leading, patches = tokens[:, :, : self.leading], tokens[:, :, self.leading :]
+        if not self.config.encoder.dsa:
+            patches = patches[:, 0].unflatten(1, (channels, patches.shape[2] // channels))
+        return Tokens(leading, patches)
 
 
 def _number_channels(channels: Sequence[Sequence[str]], share: bool) -> list[dict[str, int]]:

@@ -9,18 +9,22 @@ from torch import Tensor, nn
 
 from icvit.errors import require
 from icvit.hardware import widen
+from icvit.ranges import Positive
 
 
 @dataclass
 class ClassifierConfig:
     kind: Literal["linear", "mlp", "proxy"] = "linear"  # proxy classifies by the nearest learned vector
-    temperature: float | None = None  # divides the logits; null is 0.07 for proxies, and else 1
+    temperature: Positive | None = None  # divides the logits; null is 0.07 for proxies, and else 1
     project: bool = False  # a linear map before the proxies
     multi_label: bool | None = None  # null: if any label lists several classes, joined by `;`
+    target: str | None = None  # the name of a target of your own; null is classes
 
     def __post_init__(self) -> None:
-        require(self.temperature is None or self.temperature > 0, "classifier.temperature must be above 0.")
-        require(not (self.multi_label and self.kind == "proxy"), "classifier.kind=proxy takes one label an image.")
+        require(
+            not ((self.multi_label or self.target) and self.kind == "proxy"),
+            "classifier.kind=proxy takes one label an image.",
+        )
 
 
 def proxy_logits(features: Tensor, proxies: Tensor, temperature: float) -> Tensor:

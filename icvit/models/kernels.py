@@ -1,4 +1,4 @@
-"""The one function that picks the attention kernel."""
+"""Choosing the attention kernel."""
 
 import torch
 import torch.nn.functional as F

@@ -7,10 +7,10 @@ import torch
 from einops import rearrange
 from torch import Tensor, nn
 
-from icvit.errors import require
 from icvit.hardware import widen
 from icvit.models.kernels import attend
 from icvit.models.vit import learned_tokens
+from icvit.ranges import Count
 
 
 @dataclass
@@ -20,11 +20,8 @@ class PoolingConfig:
     hybrid: Literal["none", "gate", "add"] = "none"  # for cls: how ChaMAEViT fuses it with the patch tokens
     within: Literal["cls", "mean", "max", "abmil"] = "abmil"  # for dag
     across: Literal["mean", "max", "abmil"] = "max"  # for dag
-    hidden: int = 128  # of ABMIL
+    hidden: Count = 128  # of ABMIL
     gated: bool = False  # ABMIL with a sigmoid gate
-
-    def __post_init__(self) -> None:
-        require(self.hidden >= 1, f"pooling.hidden must be at least 1, got {self.hidden}.")
 
     @property
     def reads_patches(self) -> bool:

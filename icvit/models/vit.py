@@ -79,10 +79,15 @@ class ViT(nn.Module):
         return self.prepend((patches + positions).flatten(1, 2)[:, None])
 
     def encode(
-        self, tokens: Tensor, kept: KeptPaths | None = None, wanted: Wanted | None = None, across: Across | None = None
+        self,
+        tokens: Tensor,
+        kept: KeptPaths | None = None,
+        wanted: Wanted | None = None,
+        across: Across | None = None,
+        first: int = 0,
     ) -> Tensor:
-        """The blocks and the final norm. Only the last block can leave out tokens that are not wanted."""
-        for block, paths in zip(self.blocks, kept or [None] * len(self.blocks), strict=True):
+        """The blocks from `first` on, and the final norm. The last block leaves out tokens that are not wanted."""
+        for block, paths in list(zip(self.blocks, kept or [None] * len(self.blocks), strict=True))[first:]:
             tokens = block(tokens, paths, wanted if block is self.blocks[-1] else None, across)
         return self.norm(output_of(tokens))
 

@@ -1,6 +1,5 @@
 """From the user's files to shards.
 
-A listing (`folders`, `manifests`, `benchmarks`) names the images as `entries.Entry` objects and reads no pixels. `pack`
-takes any listing through `survey` (headers), `plan` (samples and shards) and `writer` (pixels). `reader` gives them
-`(C, H, W)` from the `raster.Raster` objects that a file format (`tiff`, `pictures`, `arrays`, `ome_zarr`) opens.
+A listing (`listings`, `benchmarks`) names the images as entries and reads no pixels. `pack` takes it through `survey`
+(headers), `plan` (samples and shards) and `writer` (pixels). `reader` makes `(C, H, W)` of what one of `readers` opens.
 """

@@ -1,4 +1,4 @@
-"""What a listing consists of."""
+"""An entry of a listing: one image's files, label and metadata."""
 
 import hashlib
 from dataclasses import dataclass, field

@@ -1,4 +1,4 @@
-"""Where pixels come from."""
+"""The files and windows that an image's pixels are read from."""
 
 import hashlib
 import os
@@ -9,10 +9,9 @@ from pathlib import Path
 from typing import Protocol
 
 from icvit.errors import UserError, require
-from icvit.packing.readers import arrays, ome_zarr, pictures, tiff
-from icvit.packing.readers.base import Raster
+from icvit.packing.readers.base import Raster, readers
 
-IMAGE_SUFFIXES = (".tif", ".tiff", ".btf", ".tf8", ".png", ".jpg", ".jpeg", ".jp2", ".npy")
+HEAD_BYTES = 64
 
 
 class Origin(Protocol):
@@ -42,30 +41,19 @@ class File:
         except (OSError, ValueError):  # opening it will say why
             return "unreadable"
 
-    @contextmanager
-    def open(self) -> Iterator[list[Raster]]:
+    def open(self) -> AbstractContextManager[list[Raster]]:
         path = Path(self.path)
-        if path.is_dir():
-            yield ome_zarr.open_zarr(path)
-            return
-        require(path.is_file(), "there is no such file. Correct its path, or pass --remap OLD=NEW if it has moved.")
-        with path.open("rb") as file:
-            magic = file.read(8)
-        if magic.startswith((b"II", b"MM")):
-            with tiff.open_tiff(path) as rasters:
-                yield rasters
-        elif magic.endswith(b"jP  "):
-            with pictures.open_jpeg2000(path) as rasters:
-                yield rasters
-        elif magic.startswith(b"\x89PNG"):
-            yield pictures.open_png(path)
-        elif magic.startswith(b"\xff\xd8"):
-            yield pictures.open_jpeg(path)
-        elif magic.startswith(b"\x93NUMPY"):
-            yield arrays.open_npy(path)
-        else:
-            kind = "not a TIFF, PNG, JPEG, JPEG 2000 or npy file. Convert it to OME-TIFF"
-            raise UserError(f"it is {kind if magic else 'empty. Copy it again'}.")
+        head = b""
+        if not path.is_dir():
+            require(path.is_file(), "there is no such file. Correct its path, or pass --remap OLD=NEW if it has moved.")
+            with path.open("rb") as file:
+                require(head := file.read(HEAD_BYTES), "it is empty. Copy it again.")
+        for reader in readers():
+            if reader.recognises(path, head):
+                return reader.open(path)
+        raise UserError(
+            f"it is in none of the formats {', '.join(each.name for each in readers())}. Convert it to OME-TIFF."
+        )
 
 
 def identities(origin: Origin, by_content: bool) -> tuple[int, ...]:

@@ -9,15 +9,13 @@ from threadpoolctl import threadpool_limits
 
 from icvit.errors import UserError
 
-ShardPlan = TypeVar("ShardPlan")
+Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 MOST_WORKERS = 16  # by default; more mostly wait for the disk, and each may hold a shard in memory
 
 
-def in_parallel(
-    work: Callable[[ShardPlan], Result], tasks: Sequence[ShardPlan], workers: int | None
-) -> Iterator[Result]:
+def in_parallel(work: Callable[[Item], Result], tasks: Sequence[Item], workers: int | None) -> Iterator[Result]:
     """Results in the order of `tasks`. Workers are fresh processes, so a caller may hold threads or a GPU."""
     count = min(joblib.cpu_count(), MOST_WORKERS) if workers is None else workers
     if min(count, len(tasks)) <= 1:

@@ -1,4 +1,4 @@
-"""The one way from files to `(C, H, W)` with channel names."""
+"""Reading files as `(C, H, W)` with channel names."""
 
 import functools
 import math

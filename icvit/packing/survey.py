@@ -12,6 +12,7 @@ from icvit.packing.options import Options
 from icvit.packing.origins import Origin, identities
 from icvit.packing.parallel import in_parallel
 from icvit.packing.reader import Header, open_images
+from icvit.packing.readers.base import readers
 
 IMAGES_PER_TASK = 256
 
@@ -53,6 +54,7 @@ class Survey:
 
 
 def survey(entries: Sequence[Entry], options: Options, workers: int | None) -> Survey:
+    readers()  # a plugin that cannot be imported is no fault of the images
     images = list(dict.fromkeys(entry.origins for entry in entries if not entry.fault))
     tasks = [images[start : start + IMAGES_PER_TASK] for start in range(0, len(images), IMAGES_PER_TASK)]
     found = Survey({}, {}, {})

@@ -1,13 +1,12 @@
 """One shard: its samples read, encoded and written, with its index and a receipt."""
 
+import io
 import itertools
 import json
 import os
-import sys
 import tarfile
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass, field
-from functools import cache
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple, Self
 
@@ -35,12 +34,12 @@ class ShardPlan:
     samples: list[Sample]
     layout: Layout
     options: Options
-    key: str  # stands for everything that decides the shard's content
+    key: str  # a hash of everything that decides the shard's content
 
 
 @dataclass
 class Receipt:
-    """What writing a shard came to. It is saved last, so a shard with a receipt is whole."""
+    """The result of writing a shard. It is saved last, so a shard with a receipt is whole."""
 
     key: str
     moments: list[Moments]
@@ -150,7 +149,7 @@ def _bounds(windows: Sequence[Window]) -> Window:
 def _write_tar(file: BinaryIO, encoded: Iterable[_Encoded], channels: list[str]) -> list[dict[str, Any]]:
     """Return the rows of the index."""
     rows = []
-    with _tar_writer()(file) as tar:
+    with tarfile.TarFile(fileobj=file, mode="w", copybufsize=2**24) as tar:
         for sample, nodata, members, digests in encoded:
             entry, sizes = sample.entry, [len(member) for member in members]
             about = {
@@ -163,13 +162,9 @@ def _write_tar(file: BinaryIO, encoded: Iterable[_Encoded], channels: list[str])
             # Each member is a header block, then its bytes padded to whole blocks.
             spans = (tarfile.BLOCKSIZE + size + -size % tarfile.BLOCKSIZE for size in sizes[:-1])
             offsets = list(itertools.accumulate(spans, initial=file.tell() + tarfile.BLOCKSIZE))
-            tar.write(
-                {
-                    "__key__": f"{sample.row:09d}",
-                    "json": json.dumps(about | {"channels": channels, "meta": entry.columns}).encode(),
-                }
-                | {f"c{number:03d}.npy.zst": member for number, member in enumerate(members)}
-            )
+            planes = {f"c{number:03d}.npy.zst": member for number, member in enumerate(members)}
+            text = json.dumps(about | {"channels": channels, "meta": entry.columns})
+            _add_sample(tar, f"{sample.row:09d}", planes | {"json": text.encode()})
             rows.append(
                 about
                 | {"row": sample.row, "height": sample.window.height, "width": sample.window.width}
@@ -187,27 +182,9 @@ def _write_index(path: Path, rows: list[dict[str, Any]]) -> None:
         pq.write_table(pa.Table.from_pylist(rows, schema), file, compression="zstd", write_page_checksum=True)
 
 
-@cache
-def _tar_writer() -> type:
-    """webdataset's writer. The library imports torch if it can, which would cost each worker a second and 0.5 GB."""
-    hide_torch = "torch" not in sys.modules and "webdataset" not in sys.modules
-    if hide_torch:
-        sys.modules["torch"] = None  # type: ignore[assignment]
-    try:
-        from webdataset import TarWriter
-    finally:
-        for name in [name for name in sys.modules if name.split(".")[0] in ("torch", "webdataset") and hide_torch]:
-            del sys.modules[name]  # whoever imports the library later gets all of it
-
-    class DirectTarWriter(TarWriter):
-        """Without tarfile's stream mode, which copies every member several times and hides its position."""
-
-        def __init__(self, file: BinaryIO) -> None:
-            super().__init__(file, encoder=False, mtime=0)
-            self.tarstream.copybufsize = 2**24
-
-        @staticmethod
-        def tarmode(*_: object) -> str:
-            return "w"
-
-    return DirectTarWriter
+def _add_sample(tar: tarfile.TarFile, key: str, members: dict[str, bytes]) -> None:
+    """As webdataset's writer does. Importing that would load torch, for a second and 0.5 GB in each worker."""
+    for suffix, content in members.items():
+        header = tarfile.TarInfo(f"{key}.{suffix}")
+        header.size, header.mode, header.uname, header.gname = len(content), 0o444, "bigdata", "bigdata"
+        tar.addfile(header, io.BytesIO(content))

@@ -1,4 +1,4 @@
-# CHAMMI. It has no validation split, so a finetuning run stands for its last weights.
+# CHAMMI. It has no validation split, so a finetuning run keeps its last weights.
 pretrain:
   data: {normalize: dataset, fit: crop}
 finetune:

@@ -1,4 +1,4 @@
-"""Measurements of what goes on inside a model."""
+"""Attention maps and other activations of a model."""
 
 from collections.abc import Iterable
 

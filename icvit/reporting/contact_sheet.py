@@ -1,4 +1,4 @@
-"""A picture of packed samples, and of what pretraining makes of one."""
+"""A picture of packed samples, and of one sample's pretraining views."""
 
 from collections.abc import Sequence
 from contextlib import suppress
@@ -14,7 +14,7 @@ from icvit.data.scaling import standardize
 from icvit.data.shards import Source
 from icvit.errors import require
 from icvit.files import atomic
-from icvit.methods.dino.batches import CropConfig
+from icvit.methods.dino.config import CropConfig
 
 SAMPLES, CHANNELS, VIEWS, SOURCES = 4, 16, 4, 12  # at most, to keep the sheet legible
 VIEW_SIZE = 128

@@ -1,4 +1,4 @@
-"""What one model makes of one source's images."""
+"""The figures of one model on one source's images."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field

@@ -8,23 +8,30 @@ import pyarrow as pa
 from scipy import sparse
 from torch import Tensor
 
-from icvit.targets.classes import score
-
 RESAMPLES = 1000
 MIN_GROUPS = 10  # fewer say too little about their spread
 
 
-def detailed_scores(
+def f1(hits: Any, true: Any, predicted: Any) -> Any:
+    """From the counts of a class, or arrays of them."""
+    return 2 * hits / (true + predicted)
+
+
+def macro_f1(hits: np.ndarray, true: np.ndarray, predicted: np.ndarray) -> float:
+    """Over the classes that occur in the truth."""
+    return float(f1(hits[true > 0], true[true > 0], predicted[true > 0]).mean())
+
+
+def class_details(
     predictions: Tensor, truth: Tensor, classes: Sequence[str], groups: pa.ChunkedArray, seed: int
 ) -> dict[str, Any]:
-    multi_label = truth.ndim == 2
     true, predicted = (_indicators(part, len(classes)) for part in (truth, predictions))
-    return score(predictions, truth) | {
+    return {
         "samples": len(truth),
         **_intervals(true, predicted, groups, seed),
         "classes": list(classes),
         "per_class": _per_class(true, predicted, classes),
-        "confusion": None if multi_label else (true.T @ predicted).toarray().tolist(),  # rows are true classes
+        "confusion": None if truth.ndim == 2 else (true.T @ predicted).toarray().tolist(),  # rows are true classes
     }
 
 
@@ -38,7 +45,7 @@ def _indicators(labels: Tensor, classes: int) -> sparse.csr_array:
 def _per_class(true: sparse.csr_array, predicted: sparse.csr_array, classes: Sequence[str]) -> dict[str, Any]:
     counts = (part.sum(axis=0).tolist() for part in (true * predicted, true, predicted))
     return {
-        name: {"precision": hits / max(named, 1), "recall": hits / support, "f1": 2 * hits / (support + named)}
+        name: {"precision": hits / max(named, 1), "recall": hits / support, "f1": f1(hits, support, named)}
         | {"support": support}
         for name, hits, support, named in zip(classes, *counts, strict=True)
         if support
@@ -60,8 +67,6 @@ def _intervals(
     rng, count, scores = np.random.default_rng(seed), len(sizes), []
     for _ in range(RESAMPLES):
         drawn = np.bincount(rng.integers(count, size=count), minlength=count).astype(float)
-        occurs = (supported := support @ drawn) > 0
-        f1 = 2 * (hits @ drawn)[occurs] / (supported + named @ drawn)[occurs]
-        scores.append((right @ drawn / (sizes @ drawn), f1.mean()))
-    accuracy, macro_f1 = np.percentile(scores, [2.5, 97.5], axis=0).T.tolist()
-    return {"interval": accuracy, "macro_f1_interval": macro_f1, "resampled": "groups" if by_group else "rows"}
+        scores.append((right @ drawn / (sizes @ drawn), macro_f1(hits @ drawn, support @ drawn, named @ drawn)))
+    accuracies, f1s = np.percentile(scores, [2.5, 97.5], axis=0).T.tolist()
+    return {"interval": accuracies, "macro_f1_interval": f1s, "resampled": "groups" if by_group else "rows"}

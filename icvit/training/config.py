@@ -6,6 +6,7 @@ from typing import Literal
 
 from icvit.errors import require
 from icvit.hardware import AttentionKernel, Precision
+from icvit.ranges import BelowOne, Count, Natural, NonNegative, Positive, Share
 
 MAX_GROUP_SIZE = 16
 
@@ -13,29 +14,18 @@ MAX_GROUP_SIZE = 16
 @dataclass
 class OptimizerConfig:
     kind: Literal["adamw", "muon"] = "muon"  # muon trains the hidden matrices, and leaves the rest to AdamW
-    lr: float | None = None  # the peak rate; null scales base_lr to the batch size
-    base_lr: float = 4e-3  # the peak rate at a batch of base_batch
-    base_batch: int = 1024  # the batch size that base_lr is meant for
+    lr: Positive | None = None  # the peak rate; null scales base_lr to the batch size
+    base_lr: Positive = 4e-3  # the peak rate at a batch of base_batch
+    base_batch: Count = 1024  # the batch size that base_lr is meant for
     lr_scaling: Literal["sqrt", "linear"] = "sqrt"  # how the rate grows with the batch size
-    final_lr: float = 1e-6  # where the cosine decay ends
-    warmup: float = 0.1  # share of the run
-    weight_decay: tuple[float, float] = (0.04, 0.4)  # at the start and at the end
-    betas: tuple[float, float] = (0.9, 0.999)  # of AdamW
-    layer_decay: float = 0.9  # each block trains at this share of the next one's rate
-    patch_lr: float = 0.2  # a further factor on the patch embedding's rate
-    clip: float | None = 3.0  # the greatest gradient norm
+    final_lr: NonNegative = 1e-6  # where the cosine decay ends
+    warmup: Share = 0.1  # share of the run
+    weight_decay: tuple[NonNegative, NonNegative] = (0.04, 0.4)  # at the start and at the end
+    betas: tuple[BelowOne, BelowOne] = (0.9, 0.999)  # of AdamW
+    layer_decay: Positive = 0.9  # each block trains at this share of the next one's rate
+    patch_lr: NonNegative = 0.2  # a further factor on the patch embedding's rate
+    clip: Positive | None = 3.0  # the greatest gradient norm
     clip_each: Literal["model", "module", "tensor"] = "module"  # what one norm covers
-
-    def __post_init__(self) -> None:
-        for key in ("lr", "base_lr", "base_batch", "layer_decay", "clip"):
-            value = getattr(self, key)
-            require(value is None or value > 0, f"optimizer.{key} must be above 0, got {value}.")
-        require(0 <= self.warmup <= 1, f"optimizer.warmup is a share of the run, from 0 to 1; got {self.warmup}.")
-        require(all(0 <= beta < 1 for beta in self.betas), f"optimizer.betas must be in 0 to 1, got {self.betas}.")
-        require(
-            min(*self.weight_decay, self.final_lr, self.patch_lr) >= 0,
-            "optimizer.weight_decay, final_lr and patch_lr cannot be negative.",
-        )
 
     def peak_lr(self, batch_size: int) -> float:
         ratio = batch_size / self.base_batch
@@ -46,36 +36,30 @@ class OptimizerConfig:
 class TrainingConfig:
     section = ""  # the command
 
-    steps: int | None = None  # of steps and epochs, the later one given wins; steps=0 saves the untrained model
-    epochs: float | None = 100  # passes over the train rows of all sources
-    batch_size: int = 128  # global: over all processes and micro-batches
-    accumulate: int = 1  # micro-batches a step on each process; unless given, it rises until a step fits in memory
-    group_size: int | None = None  # samples that share KoLeo, mask and drop path draws; null is up to 16
+    steps: Natural | None = None  # of steps and epochs, the later one given wins; steps=0 saves the untrained model
+    epochs: NonNegative | None = 100  # passes over the train rows of all sources
+    batch_size: Count = 128  # global: over all processes and micro-batches
+    accumulate: Count = 1  # micro-batches a step on each process; unless given, it rises until a step fits in memory
+    group_size: Count | None = None  # samples that share KoLeo, mask and drop path draws; null is up to 16
     adapt: bool = True  # let the settings with a star follow the data and the budget, where they are not given
-    max_image_size: int = 224  # where model.image_size adapts, larger images are shrunk to this
-    seed: int = 0  # decides the weights' start, the order of samples and every augmentation
-    workers: int | None = None  # loader processes; null follows the allotted cores
+    max_image_size: Count = 224  # where model.image_size adapts, larger images are shrunk to this
+    seed: Natural = 0  # decides the weights' start, the order of samples and every augmentation
+    workers: Natural | None = None  # loader processes; null follows the allotted cores
     precision: Precision = "auto"  # auto is bf16 where it is native, else fp16 on a GPU and fp32 on a CPU
     compile: Literal["auto", "true", "false"] = "auto"  # auto: on a GPU, if a compiler exists and the run repays it
     cuda_graph: bool = True  # on a GPU, replay each step as a CUDA graph
     attention: AttentionKernel = "auto"  # auto picks by shape and device
     parallel: Literal["ddp", "fsdp"] = "ddp"  # fsdp splits weights, gradients and optimiser state over processes
     recompute: bool = False  # activation checkpointing; unless given, it is on where accumulating is not enough
-    log_every: int = 20  # steps between rows of metrics
+    log_every: Count = 20  # steps between rows of metrics
     sinks: list[Literal["tensorboard", "wandb"]] = field(default_factory=list)  # where metrics also go
-    checkpoint_every: int = 1000  # in steps; the last two checkpoints are kept
-    checkpoint_minutes: float = 30  # a checkpoint is also saved when the last one is this old
-    max_damaged: int = 100  # damaged samples that are replaced before the run stops
-    eval_every: int | None = None  # steps between scores on validation rows; null is 5 times a run, 0 is never
+    checkpoint_every: Count = 1000  # in steps; the last two checkpoints are kept
+    checkpoint_minutes: Positive = 30  # a checkpoint is also saved when the last one is this old
+    max_damaged: Natural = 100  # damaged samples that are replaced before the run stops
+    eval_every: Natural | None = None  # steps between scores on validation rows; null is 5 times a run, 0 is never
     optimizer: OptimizerConfig = field(default_factory=OptimizerConfig)
 
     def __post_init__(self) -> None:
-        for key in ("batch_size", "accumulate", "group_size", "max_image_size", "log_every", "checkpoint_every"):
-            value = getattr(self, key)
-            require(value is None or value >= 1, f"{key} must be at least 1, got {value}.")
-        for key in ("steps", "epochs", "seed", "workers", "eval_every", "max_damaged"):
-            require((getattr(self, key) or 0) >= 0, f"{key} cannot be negative, got {getattr(self, key)}.")
-        require(self.checkpoint_minutes > 0, f"checkpoint_minutes must be above 0, got {self.checkpoint_minutes}.")
         require(self.seed < 2**63, f"seed must be below 2^63, got {self.seed}.")
         require(self.steps is not None or self.epochs is not None, "Set steps or epochs.")
         require(
@@ -92,7 +76,7 @@ class TrainingConfig:
         """Fill in the values that follow from the data and the batch size."""
         self.count_steps(train_rows)
         if self.group_size is None:
-            # An even number of groups where possible, so that a run can move to two processes; never a lone sample.
+            # If possible an even number of sub-batches, so that a run can move to two processes; never a lone sample.
             fitting = [size for size in range(2, MAX_GROUP_SIZE + 1) if self.batch_size % (size * self.accumulate) == 0]
             even = [size for size in fitting if self.batch_size // size % 2 == 0]
             self.group_size = max(even or fitting, default=max(1, self.batch_size // self.accumulate))

@@ -2,13 +2,14 @@
 
 from collections.abc import Collection
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 import torch
 
 from icvit import distributed, hardware, memory
 from icvit.console import say
 from icvit.errors import require
+from icvit.models.config import ViTConfig
 from icvit.training.config import TrainingConfig
 
 # Over the tensors that the backward pass needs: temporary ones, and the gaps that the allocator leaves.
@@ -29,16 +30,9 @@ class Split(NamedTuple):
         return " ".join(f"{key}={value}".lower() for key, value in self._asdict().items())
 
 
-class Blocks(Protocol):
-    depth: int
-    width: int
-    heads: int
-    mlp_ratio: int
-
-
 @dataclass(frozen=True)
 class Footprint:
-    model: Blocks
+    model: ViTConfig
     weights: int
     lengths: list[int]  # of one image's sequences of tokens that have gradients
     pixels: int  # of all the views of one image
@@ -75,7 +69,7 @@ def fit_to_memory(config: TrainingConfig, fixed: Collection[str], footprint: Foo
 
 
 def _splits(config: TrainingConfig, fixed: Collection[str]) -> list[Split]:
-    """Accumulating is free, recomputing costs time, and smaller groups change which samples KoLeo and mixing pair."""
+    """Accumulating is free, recomputing costs time, and smaller sub-batches change KoLeo's and mixing's pairs."""
     size, images = config.group_size or 1, config.batch_size // distributed.world_size()
     splits = [Split(config.accumulate, config.recompute, size)]
     if "accumulate" not in fixed:

@@ -1,4 +1,4 @@
-"""The one training loop: steps, logging, validation, checkpoints and stopping."""
+"""The training loop: steps, logging, validation, checkpoints and stopping."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -27,7 +27,7 @@ class Loop:
     log: Log
     saver: Saver
     stop: StopRequest
-    concern: str | None = None  # the last one voiced
+    concern: str | None = None  # the last warning shown
 
     def begin(self) -> None:
         """What only a run with no checkpoint does."""

@@ -1,4 +1,4 @@
-"""What the loop asks of the thing that it trains."""
+"""The interface between the training loop and a loss."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -32,7 +32,7 @@ class Objective(nn.Module):
         return micro_batches
 
     def run_outside_step(self, work: Callable[[], Any]) -> Any:
-        """Runs work that uses the objective's models outside a step. A sharded objective hooks this to gather its weights."""
+        """For work that uses the models directly. FSDP hooks this to gather their weights."""
         return work()
 
     def after_step(self, applied: Tensor) -> None:

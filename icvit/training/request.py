@@ -1,11 +1,11 @@
-"""What pretraining and finetuning share: opening a run, new or resumed."""
+"""Opening a run, new or resumed."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import asdict
+from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
-from typing import Any, Generic, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
-import numpy as np
+import torch
 import yaml
 
 from icvit import config as configs
@@ -15,16 +15,17 @@ from icvit.data.damage import DamageLog, ZeroFilledSource
 from icvit.data.shards import Source
 from icvit.errors import require
 from icvit.files import Addresses
-from icvit.methods import adaptive
-from icvit.methods.adaptive import Values
 from icvit.packing.sources import open_sources
 from icvit.runs.run import Run
 from icvit.runs.status import Status
-from icvit.training.config import TrainingConfig
 from icvit.training.sinks import require_installed
 from icvit.weights.store import load_weights
 
-Config = TypeVar("Config", bound=TrainingConfig)
+if TYPE_CHECKING:
+    from icvit.methods.base import Method
+    from icvit.methods.config import MethodConfig
+
+Config = TypeVar("Config", bound="MethodConfig")
 
 # These change how a run goes, not what it learns, so they may differ when it resumes.
 HARMLESS = (
@@ -32,23 +33,22 @@ HARMLESS = (
     *("log_every", "sinks", "checkpoint_every", "checkpoint_minutes", "max_damaged"),
 )
 
-# Settings that older runs do not have in their config.yaml, each with the value that stands for how those ran.
+# Settings that older runs do not have in their config.yaml, each with the value that those runs used.
 ADDED = {"data.fit": "crop"}
 
 
 class RunRequest(Generic[Config]):
-    """A training command, and the run folder that it starts or resumes. Making one writes nothing there."""
+    """A training command, and the run folder that it starts or resumes. Opening it writes nothing there."""
 
     def __init__(
         self,
-        schema: type[Config],
+        method: "type[Method[Config]]",
         words: Sequence[str],
         data: Addresses,
         out: str | Path,
         weights: str | Path | None,
-        resolve: "Callable[[Config, configs.Settings, RunRequest[Config]], Values]",
     ) -> None:
-        """`resolve` fills in what follows from the data and the weights, and returns the values that it adapted."""
+        self.method, schema = method, method.schema
         self.settings, self.run = configs.gather(schema, words), Run(Path(out).expanduser())
         requested = configs.build(schema, self.settings)  # a typo should not wait for the data to be packed
         require_installed(requested.sinks)
@@ -70,13 +70,13 @@ class RunRequest(Generic[Config]):
             f"{folder} exists and is not a run. Give a new or empty folder as --out.",
         )
         asked = configs.flatten(requested)
-        adapted = resolve(requested, self.settings, self)
+        adapted = method.resolve(requested, self.settings, self)
         got = configs.flatten(requested)
         if overruled := [
             f"{key}={got[key]}" for key in self.settings if key.startswith("model.") and asked[key] != got[key]
         ]:
             say(f"The weights or the data decide these settings: {', '.join(overruled)}")
-        self.config = self._saved_config(requested, resolve) if self.resumes else requested
+        self.config = self._saved_config(requested) if self.resumes else requested
         if adapted and not self.resumes:
             shown = (f"{key}={_as_typed(value)}" for key, value in sorted(adapted.items()))
             say(f"Chosen for this data and budget: {' '.join(shown)}")
@@ -93,16 +93,14 @@ class RunRequest(Generic[Config]):
         alone = "model.heads" in self.settings and "model.width" not in self.settings  # a preset is of another model
         return requested.model.heads if alone else None
 
-    def _saved_config(
-        self, requested: Config, resolve: "Callable[[Config, configs.Settings, RunRequest[Config]], Values]"
-    ) -> Config:
+    def _saved_config(self, requested: Config) -> Config:
         saved, schema = self.run.record(), type(requested)
         for key, what in (("job", "command"), ("data", "data"), ("weights", "--weights")):
             self._refuse_if(saved[key] != self.record[key], [f"{what}: {saved[key]} -> {self.record[key]}"])
         # Both commands are read with today's defaults, so that only what the user changed shows.
         original = configs.build(schema, saved["settings"])
         config = configs.build(schema, ADDED | configs.gather(schema, [str(self.run.config_file)]))
-        resolve(original, saved["settings"], self)
+        self.method.resolve(original, saved["settings"], self)
         before, stored, now = configs.flatten(original), configs.flatten(config), configs.flatten(requested)
         free = HARMLESS if "group_size" in self.settings else (*HARMLESS, "group_size")  # it follows accumulate
         changed = [key for key in now if now[key] not in (before[key], stored[key]) and key not in free]
@@ -134,59 +132,14 @@ class RunRequest(Generic[Config]):
             )
             self.run.create(configs.to_yaml(self.config), self.record)
 
+    def build(self, device: torch.device, **changes: Any) -> "Method[Config]":
+        """With `changes` to the config, if given."""
+        config = replace(self.config, **changes) if changes else self.config
+        return self.method(config, self.sources, self.start, device, self.first_release)
+
     def validated_sources(self) -> list[Source]:
         return [ZeroFilledSource(source, self.damage) for source in self.sources]
 
 
-def shape_model(config: Any, settings: configs.Settings, request: RunRequest[Any]) -> Values:
-    """With --weights the architecture comes from them, and so do the input size and scaling unless they are set.
-
-    Without, and for other projects' weights, which saw other images, those follow the data.
-    """
-    start = request.start and request.start.description
-    if start:
-        size = config.model.image_size if "model.image_size" in settings else start.backbone.image_size
-        config.model = configs.restore(type(config.model), asdict(start.backbone) | {"image_size": size})
-    if start and start.sources:
-        if "data.normalize" not in settings:
-            config.data.normalize = start.normalize
-        return {}
-    size = config.model.image_size if "model.image_size" in settings else None
-    patch_size = config.model.patch_size if start or "model.patch_size" in settings else None
-    shape = adaptive.input_shape(request.sources, config.max_image_size, size, patch_size, config.data.fit == "pad")
-    return adapt(config, settings, {key: value for key, value in shape.items() if not (start and "patch" in key)})
-
-
-def adapt(config: TrainingConfig, settings: configs.Settings, values: Values) -> Values:
-    """Set those `values` that no preset, file or pair has, and return them."""
-    unset = {key: value for key, value in values.items() if config.adapt and key not in settings}
-    for key, value in unset.items():
-        section, _, name = key.rpartition(".")
-        setattr(getattr(config, section) if section else config, name, value)
-    return unset
-
-
 def _as_typed(value: Any) -> str:
     return ",".join(map(_as_typed, value)) if isinstance(value, tuple) else f"{value:g}"
-
-
-def batch_layout(config: TrainingConfig) -> distributed.BatchLayout:
-    return distributed.BatchLayout(
-        config.batch_size, config.group_size or 1, config.accumulate, distributed.world_size(), distributed.rank()
-    )
-
-
-def announce(config: Any, sources: Sequence[Source], shares: np.ndarray, sizes: Sequence[int]) -> None:
-    """What will happen, before the first step."""
-    steps, optimizer = config.steps or 0, config.optimizer
-    say(
-        f"{steps:,} steps at a global batch of {config.batch_size}. The learning rate rises to {optimizer.lr:.3g} "
-        f"over {round(optimizer.warmup * steps):,} steps."
-    )
-    for source, share, rows in zip(sources, shares, sizes, strict=True):
-        channels = source.manifest.channels
-        say(
-            f"  {source.name}: {share:.1%} of samples; {rows:,} train images, each seen "
-            f"{share * steps * config.batch_size / rows:,.1f} times; {len(channels)} {source.manifest.dtype} channels "
-            f"from {min(channel.min for channel in channels):g} to {max(channel.max for channel in channels):g}"
-        )

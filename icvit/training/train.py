@@ -1,67 +1,45 @@
 """Training an opened run: the loop, joined to its batches, its folder and the signals that stop it."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import closing, contextmanager
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any
 
 import torch
 
 from icvit import compiler, distributed, hardware
 from icvit.console import say
 from icvit.data.damage import ReplacingDamaged
-from icvit.data.loader import TrainingSamples, stream
-from icvit.data.shards import Source
+from icvit.data.loader import stream
 from icvit.errors import explaining_memory_errors
 from icvit.models.kernels import use_kernel
 from icvit.runs.status import Status
-from icvit.training.config import TrainingConfig
 from icvit.training.footprint import fit_to_memory
 from icvit.training.loop import Loop
-from icvit.training.objective import Objective
 from icvit.training.request import RunRequest
 from icvit.training.saver import Saver, set_damaged_aside
 from icvit.training.signals import Stopped, listening
 from icvit.training.sinks import metrics_log
 from icvit.training.trainer import Trainer
+from icvit.weights.store import header
+
+if TYPE_CHECKING:
+    from icvit.methods.base import Method
 
 
-class Batches(Protocol):
-    @property
-    def samples(self) -> TrainingSamples: ...
-
-    def __call__(self, step: int) -> Sequence[Any]:
-        """This process's micro-batches."""
-
-
-class Job(Protocol):
-    """Pretraining or finetuning, ready to start."""
-
-    flop_per_image: float
-
-    @property
-    def header(self) -> dict[str, Any]:
-        """Goes into every checkpoint."""
-
-    @property
-    def objective(self) -> Objective: ...
-
-    @property
-    def batches(self) -> Batches: ...
-
-    def validator(self, sources: Sequence[Source], request: RunRequest[Any]) -> Callable[[int], dict[str, float]]:
-        """What scores the weights after so many steps."""
-
-
-def make_trainer(job: Job, config: TrainingConfig, device: torch.device) -> Trainer:
+def make_trainer(method: "Method[Any]", device: torch.device) -> Trainer:
+    config = method.config
     # The whole run decides whether to compile, so that a resumed one computes as it did before.
     images = (config.steps or 0) * config.batch_size / distributed.world_size()
     use_kernel(config.attention, device)
     return Trainer(
-        job.objective, config, device, compiler.should_compile(config.compile, device, images * job.flop_per_image)
+        method.objective,
+        config,
+        device,
+        compiler.should_compile(config.compile, device, images * method.flop_per_image),
     )
 
 
-def train(request: RunRequest[Any], job_type: Callable[..., Job], device: torch.device) -> None:
+def train(request: RunRequest[Any], device: torch.device) -> None:
     """From the newest sound checkpoint, or from the start, to the last step."""
     config = request.config
     with explaining_memory_errors(
@@ -70,19 +48,21 @@ def train(request: RunRequest[Any], job_type: Callable[..., Job], device: torch.
         if config.steps:
             fixed = {*request.settings, *(["group_size"] if request.resumes else [])}
             fit_to_memory(config, fixed, config.footprint(request.sources), device)
-        _train(request, job_type(config, request.sources, request.start, device), device)
+        _train(request, request.build(device), device)
 
 
-def _train(request: RunRequest[Any], job: Job, device: torch.device) -> None:
+def _train(request: RunRequest[Any], method: "Method[Any]", device: torch.device) -> None:
     run, config = request.run, request.config
-    validate = job.validator(request.validated_sources(), request)
-    trainer, workers = make_trainer(job, config, device), hardware.pick_workers(config.workers, device)
+    first_scores = next((row for row in run.metrics() if row["step"] == 0), {})
+    validate = method.validator(request.validated_sources(), first_scores)
+    trainer, workers = make_trainer(method, device), hardware.pick_workers(config.workers, device)
     say(
         f"Running on {distributed.world_size()} x {device.type} in {trainer.precision}, with {workers} loader "
         f"workers each{'; compiling makes the first step slow' if trainer.compiled else ''}."
     )
-    saver = Saver(run, job.header, config.checkpoint_minutes)
-    make = ReplacingDamaged(job.batches, job.batches.samples, request.damage)
+    learned = method.learned_images() if distributed.rank() == 0 else None  # which alone saves
+    saver = Saver(run, header(method.description, f"task.{method.weights_prefix}", learned), config.checkpoint_minutes)
+    make = ReplacingDamaged(method.batches, method.samples, request.damage)
     with listening() as stop, _held(request) as done, saver.thread, metrics_log(run, config, done) as log:
         loop = Loop(trainer, config, validate, log, saver, stop)
         if done is None:

@@ -1,4 +1,4 @@
-"""What travels with a model's tensors."""
+"""The description that is stored with a model's tensors."""
 
 from dataclasses import asdict, dataclass, field
 from typing import Any, Self
@@ -9,6 +9,7 @@ from icvit.data.scaling import Normalization, level_count
 from icvit.data.shards import Channel, Source
 from icvit.models.channel_vit import ChannelViT, ChannelViTConfig
 from icvit.models.config import ViTConfig
+from icvit.targets.base import Target, choose_target
 
 
 @dataclass(frozen=True)
@@ -49,20 +50,23 @@ class Description:
         channels, classes = [s.channel_names for s in self.sources], [len(s.classes) for s in self.sources]
         return ChannelViT(self.backbone, self.finetuned, channels, classes, level_count(self.normalize))
 
+    def target(self) -> Target:
+        classifier = (self.finetuned or ChannelViTConfig()).classifier
+        return choose_target(classifier.target, classifier.multi_label)
+
     def kind(self) -> str:
         if self.finetuned is None:
             return "a single-channel ViT" if self.backbone.in_channels == 1 else "an early-fusion ViT"
         encoder = self.finetuned.encoder
-        return (
-            f"a ViT with {encoder.fusion} fusion"
-            if encoder.fusion != "none"
-            else "a DC-ViT"
-            if encoder.dsa
-            else "an MC-ViT"
-        )
+        if encoder.fusion != "none":
+            return f"a ViT with {encoder.fusion} fusion"
+        return "a DC-ViT" if encoder.dsa else "an MC-ViT"
 
     def to_json(self) -> dict[str, Any]:
-        return asdict(self)
+        fields = asdict(self)
+        if self.finetuned and self.finetuned.classifier.target is None:  # the first release has no such setting
+            del fields["finetuned"]["classifier"]["target"]
+        return fields
 
     def identity(self) -> dict[str, Any]:
         """What a fingerprint covers. A later field may only enter where it changes the outputs of the first release's

@@ -9,11 +9,12 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from icvit.data.labels import classes_of, has_labels, is_multi_label, train_and_validation
+from icvit.data.labels import has_labels, train_and_validation
 from icvit.data.shards import Source
 from icvit.errors import UserError
 from icvit.packing.record import Record
 from icvit.runs.run import Run
+from icvit.targets.classes import class_target
 from icvit.weights.description import TrainedSource
 from icvit.weights.learned_images import LearnedImages
 from icvit.weights.store import Weights
@@ -22,7 +23,7 @@ NEAR = 0.1  # of a channel's standard deviation, and of the number of train rows
 
 
 def learned_images_of(weights: Weights | None, sources: Sequence[Source]) -> LearnedImages | None:
-    """Their own, or else as much as can be recollected."""
+    """Their own, or else as many as can be inferred."""
     if weights is None or weights.memory:
         return weights.memory if weights else None
     found = InferredTrainRows(weights, sources).found
@@ -93,7 +94,7 @@ def _looks_like(trained: TrainedSource, source: Source) -> bool:
     if not pairs or not has_labels(source) or abs(source.count("train") - trained.samples) > NEAR * trained.samples + 1:
         return False
     train = source.table("train").filter(pc.field("label").is_valid())
-    return classes_of(train, is_multi_label(train)) == trained.classes and all(
+    return class_target(train).names(train) == trained.classes and all(
         abs(then.mean - now.mean) <= NEAR * then.std for then, now in pairs
     )
 

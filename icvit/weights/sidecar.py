@@ -8,17 +8,16 @@ from typing import Any
 from icvit import __version__
 from icvit.errors import UserError, require
 from icvit.files import check_format
-from icvit.weights.description import Description
 
 SIDECAR = "icvit.json"
 FORMAT_VERSION = 1
 
 
-def write_sidecar(folder: Path, description: Description, library: str, fingerprint: str) -> None:
+def write_sidecar(folder: Path, description: dict[str, Any], library: str, fingerprint: str) -> None:
     """After the folder's other files, which it lists."""
     files = {file.name: checksum(file) for file in sorted(folder.iterdir())}
     about = {"format_version": FORMAT_VERSION, "icvit_version": __version__, "format": library}
-    content = about | {"fingerprint": fingerprint, "description": description.to_json(), "files": files}
+    content = about | {"fingerprint": fingerprint, "description": description, "files": files}
     (folder / SIDECAR).write_text(json.dumps(content, indent=1), encoding="utf-8")
 
 

@@ -8,23 +8,22 @@ from pathlib import Path
 from typing import Any, Self
 
 import torch
-from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from icvit import tensorfile
 from icvit.console import say
 from icvit.errors import require
+from icvit.models import lora
 from icvit.models.channel_vit import ChannelViT
 from icvit.models.vit import ViT
 from icvit.runs.run import Run
 from icvit.weights.description import Description
 from icvit.weights.foreign import huggingface, timm
 from icvit.weights.foreign.checkpoints import import_checkpoint
+from icvit.weights.kinds import EXPORT_FILE, is_described, kind_of
 from icvit.weights.learned_images import LearnedImages
-from icvit.weights.sidecar import read_json, read_sidecar
+from icvit.weights.sidecar import read_sidecar
 from icvit.weights.strict import load_strictly
-
-EXPORT_FILE = "model.safetensors"
 
 
 @dataclass(frozen=True)
@@ -33,9 +32,7 @@ class Weights:
     description: Description
     tensors: dict[str, Tensor]
     step: int | None = None  # of the run, when they were saved
-    memory: LearnedImages | None = (
-        None  # of the images whose labels they, or those that they started from, have learned
-    )
+    memory: LearnedImages | None = None  # whose labels they, or the weights that they started from, have learned
 
     def model(self) -> ViT | ChannelViT:
         """The model as it was trained, in evaluation mode."""
@@ -93,35 +90,30 @@ def load_weights(address: str | Path, heads: int | None = None) -> Weights:
     address = str(address)
     place = huggingface.download(address) if address.startswith("hf:") else Path(address).expanduser()
     require(place.exists(), f"{place} does not exist. Give a run, an export, a checkpoint file or hf:owner/name.")
-    if place.name == EXPORT_FILE and not _is_ours(place) and _is_described(place.parent):
+    if place.name == EXPORT_FILE and kind_of(place) == "checkpoint" and is_described(place.parent):
         place = place.parent
-    sidecar = read_sidecar(place)
+    kind = kind_of(place)
     require(
-        sidecar.get("format") != "onnx",
+        kind != "onnx",
         f"{place} was exported for onnx, which icvit does not read back. Give the run, or another of its exports.",
     )
-    if sidecar.get("format") == "timm":
-        description = Description.from_json(sidecar["description"])
-        tensors = timm.to_our_names(tensorfile.read_tensors(place / EXPORT_FILE), description.backbone)
-        return _checked(Weights(address, description, tensors))
-    if (place / huggingface.CONFIG).is_file() and not _is_ours(place / EXPORT_FILE) and not Run(place).exists():
+    if kind == "transformers" or (kind is None and is_described(place)):  # the import names what is missing
         origin = address if address.startswith("hf:") else place.resolve().name
         return _checked(Weights(address, *huggingface.import_folder(place, origin)))
-    path = _tensor_file(place)
-    if not _is_ours(path):
+    path = _tensor_file(place, kind)
+    if kind == "timm":
+        description = Description.from_json(read_sidecar(place)["description"])
+        tensors = timm.to_our_names(tensorfile.read_tensors(path), description.backbone)
+        return _checked(Weights(address, description, tensors))
+    if kind not in ("run", "icvit"):
         return _checked(Weights(address, *import_checkpoint(path, heads)))
     found = tensorfile.read_header(path)
     description = Description.from_json(found["description"])
-    if (found["step"] or 0) < description.recipe.get("steps", 0) and Run(place).exists():
+    if (found["step"] or 0) < description.recipe.get("steps", 0) and kind == "run":
         say(f"Using {address} as it was at step {found['step']} of {description.recipe['steps']}.")
     memory = LearnedImages.from_text(found["memory"]) if found.get("memory") else None
-    return Weights(address, description, tensorfile.read_tensors(path, found["prefix"]), found["step"], memory)
-
-
-def _is_described(folder: Path) -> bool:
-    """Whether other files in the folder say what its model.safetensors holds, as those of an export do."""
-    config = folder / huggingface.CONFIG
-    return bool(read_sidecar(folder)) or (config.is_file() and "model_type" in read_json(config))
+    tensors = lora.merged(tensorfile.read_tensors(path, found["prefix"]))
+    return Weights(address, description, tensors, found["step"], memory)
 
 
 def _checked(imported: Weights) -> Weights:
@@ -130,21 +122,12 @@ def _checked(imported: Weights) -> Weights:
     return imported
 
 
-def _is_ours(path: Path) -> bool:
-    if path.suffix != ".safetensors" or not path.is_file():
-        return False
-    try:
-        with safe_open(path, "pt") as file:
-            return "icvit" in (file.metadata() or {})
-    except SafetensorError:  # reading its tensors will name the damage
-        return False
-
-
-def _tensor_file(place: Path) -> Path:
+def _tensor_file(place: Path, kind: str | None) -> Path:
     if place.is_file():
         return place
-    if (run := Run(place)).exists():
-        require(run.checkpoints(), f"The run {place} has no checkpoint yet. Wait for one, or lower checkpoint_every.")
-        return run.checkpoints()[-1]
+    if kind == "run":
+        checkpoints = Run(place).checkpoints()
+        require(checkpoints, f"The run {place} has no checkpoint yet. Wait for one, or lower checkpoint_every.")
+        return checkpoints[-1]
     require((place / EXPORT_FILE).is_file(), f"{place} is neither a run nor an export: it has no {EXPORT_FILE}.")
     return place / EXPORT_FILE

@@ -1,4 +1,4 @@
-"""Loading that accounts for every tensor."""
+"""Strict loading: every missing or unexpected tensor is named."""
 
 from collections.abc import Callable, Mapping
 

@@ -71,6 +71,7 @@ def test_parts_made_with_other_settings_are_not_used(pretrained, data, embedded_
     assert embedded_rows[3:] == [12, 12, 12, 4] and list(tmp_path.iterdir()) == [out]
 
 
+@pytest.mark.slow
 def test_two_processes_write_the_table_of_one(pretrained, data, tmp_path):
     words = ["embed", "precision=fp32", "--weights", pretrained, "--data", data[0], "--out", tmp_path / "two.parquet"]
     support.icvit(*words, processes=2)

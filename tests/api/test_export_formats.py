@@ -29,6 +29,7 @@ def our_tokens(weights, raw):
     return torch.cat(icvit.load(weights, source="cells").tokens(raw), dim=2).flatten(0, 1).numpy()
 
 
+@pytest.mark.slow
 def test_a_pretrained_run_gives_our_features_in_each_library_without_icvit(pretrained, raw, tmp_path):
     np.save(tmp_path / "raw.npy", raw)
     script = ["import sys, numpy, torch", "sys.modules['icvit'] = None", "torch.set_grad_enabled(False)"]
@@ -82,6 +83,7 @@ def test_exports_and_their_bare_tensor_files_load_back_with_their_statistics(pre
         np.testing.assert_allclose(icvit.load(address, source="cells").embed(raw), expected, atol=1e-6)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("run", ["dcvit", "mcvit"])
 def test_a_finetuned_model_in_onnx_takes_any_channels(run, request, raw, sources, tmp_path):
     weights = request.getfixturevalue(run)
@@ -112,6 +114,7 @@ def test_the_card_has_this_models_scores_and_keeps_names_as_text(tmp_path):
     assert "None were measured" in (icvit.export(run, out=tmp_path / "other", size=8) / "README.md").read_text()
 
 
+@pytest.mark.slow
 def test_an_export_never_replaces_a_users_file(pretrained, data, tmp_path):
     (tmp_path / "README.md").write_text("mine")
     with pytest.raises(UserError, match=r"has its own README\.md"):

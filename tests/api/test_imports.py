@@ -9,12 +9,12 @@ import pytest
 import timm
 import torch
 import transformers
-from icvit.commands.train import dry_run
 from omegaconf import OmegaConf
 from safetensors.torch import save_file
 from support import BASICS, MICRO, REAL_DATA, assert_same_tensors, final_tensors, needs_real_data
 
 import icvit
+from icvit.commands.train import dry_run
 from icvit.errors import UserError
 from icvit.weights.store import load_weights
 
@@ -38,6 +38,7 @@ def gap(ours, theirs, height, width):
     return float((ours(grey)[:, 0] - theirs(grey.expand(-1, 3, -1, -1))).abs().max())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("size", [224, 70])
 def test_the_real_dinov2_small_matches_transformers_on_grey_images(dinov2_small, size):
     theirs = transformers.AutoModel.from_pretrained("facebook/dinov2-small").double()
@@ -46,6 +47,7 @@ def test_the_real_dinov2_small_matches_transformers_on_grey_images(dinov2_small,
     assert found < 1e-4
 
 
+@pytest.mark.slow
 @needs_real_data
 def test_the_real_dinov2_small_scores_as_it_does_elsewhere(dinov2_small):
     settings = ["input.size=70", "features.mean_patch=false"]
@@ -148,7 +150,10 @@ def test_heads_are_read_or_asked_for_and_never_guessed(data, tmp_path):
         load_weights(file)
     with pytest.raises(UserError, match="how many attention heads"):  # a preset's are those of its own model
         icvit.pretrain("tiny", "steps=0", weights=file, data=data[:1], out=tmp_path / "run")
-    assert dry_run("model.heads=12", weights=file, data=data[:1], out=tmp_path / "run").config.model.heads == 12
+    assert (
+        dry_run("pretrain", "model.heads=12", weights=file, data=data[:1], out=tmp_path / "run").config.model.heads
+        == 12
+    )
     (tmp_path / "config.json").write_text('{"model_args": {"embed_dim": 384, "num_heads": 12}}')
     assert gap(load_weights(file).model(), theirs.forward_features, 8, 8) < 1e-3
 

@@ -27,6 +27,7 @@ def browser():
         yield playwright.chromium.launch(executable_path=program)
 
 
+@pytest.mark.slow
 def test_the_page_opens_in_chromium_with_no_error_and_no_request_and_markup_stays_text(browser, tmp_path):
     images = np.random.default_rng(0).integers(0, 255, (40, 2, 16, 16)).astype(np.uint8)
     splits = ["train"] * 24 + ["val"] * 8 + ["test"] * 8
@@ -95,7 +96,12 @@ def test_correlations_are_pearsons(pretrained):
 def test_alphas_and_importance_are_the_models(dcvit):
     model, tensors = icvit.load(dcvit, source="radar"), load_weights(dcvit).tensors
     assert activations.alphas(model) == {n + 1: float(tensors[f"backbone.blocks.{n}.attn.alpha"][1]) for n in (0, 1)}
-    assert float(activations.channel_importance(model, torch.randn(3, 2, 16, 16)).sum()) == pytest.approx(1)
+    images = torch.randn(3, 2, 16, 16)
+    channels = model.network.pooling.within(model.tokens(images).patches)  # (B, C, D); DAG takes their maximum
+    second = (channels[:, 1] > channels[:, 0]).float().mean().item()
+    assert second != 0.5 and activations.channel_importance(model, images).tolist() == pytest.approx(
+        [1 - second, second]
+    )
 
 
 def test_a_matrix_too_large_to_read_is_a_picture():

@@ -10,23 +10,40 @@ from bench import harness
 from icvit import memory
 from icvit.commands import bench as job
 from icvit.errors import UserError
+from icvit.training.trainer import Trainer
 
 
+@pytest.mark.slow
 def test_the_command_forecasts_the_whole_run_and_writes_nothing(data, tmp_path):
     words = ["bench", "pretrain", *MICRO, "epochs=10", "--data", data[0], "--seconds", "0"]
     result = json.loads(icvit(*words, "--json", cwd=tmp_path).stdout)
     assert result["steps"] == 10 * 24 / 8 and result["accumulate"] == 1 and result["largest_batch"] >= 16
-    assert result["run_seconds"] == pytest.approx(result["warmup_seconds"] + 10 * 24 / result["images_per_s"])
     assert not list(tmp_path.iterdir())
 
 
+def test_the_forecast_counts_the_slow_first_step_once(data, monkeypatch):
+    """By a clock on which a trainer's first step takes 3 s, and each later one 0.5 s."""
+    spent, take_step = [0.0], Trainer.__call__
+
+    def timed(trainer, *arguments):
+        spent.append(0.5 if trainer.optimizer.state() else 3)
+        return take_step(trainer, *arguments)
+
+    monkeypatch.setattr(Trainer, "__call__", timed)
+    monkeypatch.setattr("time.perf_counter", lambda: sum(spent))
+    monkeypatch.setattr("icvit.hardware.matrix_rate", lambda *_: 1e12)
+    result = job.bench("pretrain", *MICRO, "steps=100", data=data[0], seconds=2)
+    assert (result["images_per_s"], result["run_seconds"]) == (16, 53)
+
+
+@pytest.mark.slow
 def test_a_batch_that_does_not_fit_is_split_and_never_tried(data, monkeypatch):
     """On a machine where a step takes 1 GB, and 0.1 GB more for each image."""
     sizes, make_trainer = [], job.make_trainer
 
-    def noting(built, config, device):
-        sizes.append(config.batch_size // config.accumulate)
-        return make_trainer(built, config, device)
+    def noting(built, device):
+        sizes.append(built.config.batch_size // built.config.accumulate)
+        return make_trainer(built, device)
 
     monkeypatch.setattr(job, "make_trainer", noting)
     monkeypatch.setattr(memory, "peak", lambda device: 1e9 + 1e8 * sizes[-1])

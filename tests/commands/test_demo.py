@@ -8,6 +8,7 @@ from icvit.commands import demo
 from icvit.errors import UserError
 
 
+@pytest.mark.slow
 def test_the_demo_ends_with_a_report_of_its_scores(tmp_path, monkeypatch):
     monkeypatch.setattr(demo, "STEPS", 2)
     monkeypatch.setattr(demo, "IMAGES", 60)

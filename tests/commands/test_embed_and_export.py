@@ -5,12 +5,12 @@ import pyarrow.parquet as pq
 import pytest
 import textbook
 import torch
-from icvit.commands.train import pretrain
 from support import MICRO, assert_same_tensors, final_tensors, pack_arrays, pack_stripes
 
 from icvit import tensorfile
 from icvit.commands.embed import embed
 from icvit.commands.export import export
+from icvit.commands.train import pretrain
 from icvit.errors import UserError
 from icvit.weights.store import load_weights
 
@@ -45,6 +45,7 @@ def test_weights_that_do_not_fit_are_refused_tensor_by_tensor(pretrained, tmp_pa
         loaded.model()
 
 
+@pytest.mark.slow
 def test_damaged_and_newer_files_are_named(pretrained, tmp_path, monkeypatch):
     file = export(pretrained, out=tmp_path) / "model.safetensors"
     monkeypatch.setattr(tensorfile, "FORMAT_VERSION", 0)

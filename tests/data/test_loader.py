@@ -10,16 +10,16 @@ from support import MICRO, pack_arrays
 from icvit import config as configs
 from icvit.data import storage
 from icvit.data.loader import TrainingSamples, stream
-from icvit.data.order import SampleOrder, source_shares
+from icvit.data.order import SampleOrder
 from icvit.errors import UserError
 from icvit.methods.dino.config import PretrainConfig
-from icvit.methods.dino.method import pretraining_batches
+from icvit.methods.dino.method import Dino
 
 
 def batches_of(sources, *settings):
     config = configs.load(PretrainConfig, [*MICRO, *settings])
     config.resolve(0)
-    return pretraining_batches(config, sources, source_shares(sources, config.data.weights))
+    return Dino(config, sources, None, torch.device("cpu")).batches
 
 
 def listed(*shards):
@@ -99,7 +99,7 @@ def test_planes_are_the_z_scores_of_the_drawn_channel_with_nan_at_the_mean(tmp_p
 def test_a_huge_image_is_averaged_down_to_a_few_view_sizes(tmp_path):
     image = np.kron(np.random.default_rng(0).normal(size=(1, 32, 40)), np.ones((5, 5))).astype(np.float32)
     samples = TrainingSamples([pack_arrays(tmp_path / "huge", [image])], np.ones(1), "per-image", 0, 1)
-    planes, _ = samples.read(samples.group(0)[0][0], [0], view_size=16)
+    planes, _ = samples.read(samples.sub_batch(0)[0][0], [0], view_size=16)
     np.testing.assert_allclose(planes, ((image - image.mean()) / image.std())[:, ::5, ::5], atol=1e-5)
 
 

@@ -58,6 +58,7 @@ def test_held_out_rows_keep_groups_whole_and_every_class_in_training(seed):
     assert held.mean() == pytest.approx(0.2, abs=0.05)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("protocol", ["knn", "linear"])
 def test_eval_prints_one_json_object(pretrained, data, protocol):
     result = json.loads(icvit("eval", protocol, "--weights", pretrained, "--data", data[0], "--json").stdout)

@@ -76,17 +76,20 @@ def labelled(request, tmp_path_factory):
     return packed(tmp_path_factory.mktemp("signal") / "set", *request.param(np.random.default_rng(0)))
 
 
+@pytest.mark.slow
 def test_frozen_features_tell_the_classes_apart(labelled, tmp_path):
     run = icvit.pretrain(*MICRO, "eval_every=0", data=labelled, out=tmp_path)
     assert accuracy("linear", run, labelled) >= 0.9 and accuracy("knn", run, labelled) >= 0.9
 
 
+@pytest.mark.slow
 def test_a_finetuned_model_tells_the_classes_apart(labelled, tmp_path):
     size = icvit.ShardDataset(labelled).source.manifest.height[0]
     run = icvit.finetune(*FINETUNING, "steps=120", f"model.image_size={size}", data=labelled, out=tmp_path)
     assert accuracy("accuracy", run, labelled) >= 0.9
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("recipe", ["chadavit dcvit", "early-fusion"])
 def test_other_encoders_see_brightness_too_and_so_do_their_subsets(recipe, tmp_path):
     data = packed(tmp_path / "set", *one_channel_brighter(np.random.default_rng(0)))
@@ -119,6 +122,7 @@ def test_knn_leaves_out_levels_that_mislead(uneven, tmp_path):
     assert subsets["accuracy"] == chosen["accuracy"] >= 0.9 > forced["accuracy"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("misleading", [False, True])
 def test_finetuning_keeps_levels_unless_they_mislead_on_validation_rows(misleading, tmp_path):
     """The shapes differ too, but in train rows the brightness is the easier to learn."""

@@ -10,10 +10,11 @@ import pytest
 from support import BASICS, MICRO, MODEL, ROOT, pack_arrays
 
 import icvit
-from icvit.data.labels import TrainLabels, train_and_validation
+from icvit.data.labels import train_and_validation
 from icvit.errors import UserError
 from icvit.evaluation.config import EvalConfig
 from icvit.evaluation.partitions import build_problem
+from icvit.targets.train_labels import TrainLabels
 from icvit.weights.learned_images import LearnedImages
 from icvit.weights.store import load_weights
 

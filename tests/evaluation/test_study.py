@@ -3,6 +3,7 @@
 import json
 import re
 
+import pytest
 from support import BASICS, MODEL, pack_stripes
 
 import icvit
@@ -10,6 +11,7 @@ from eval.study import __main__ as study
 from eval.study import plan
 
 
+@pytest.mark.slow
 def test_the_study_fills_its_page_chooses_on_validation_and_resumes(pretrained, tmp_path, monkeypatch):
     for seed, name in enumerate("ab"):
         pack_stripes(tmp_path / name, ["dna", "actin"], "uint16", (16, 16), seed=seed)

@@ -5,9 +5,8 @@ from support import BASICS, MICRO, MODEL
 
 from icvit import config as configs
 from icvit.data.loader import stream
-from icvit.data.order import source_shares
 from icvit.methods.dino.config import PretrainConfig
-from icvit.methods.dino.method import pretraining_batches
+from icvit.methods.dino.method import Dino
 from icvit.methods.dino.objective import Distillation
 from icvit.methods.supervised.config import FinetuneConfig
 from icvit.methods.supervised.method import Supervised
@@ -23,7 +22,7 @@ def build(sources, recipe, device, precision, compiled=False):
         config = configs.load(PretrainConfig, [*MICRO, *words, f"precision={precision}"])
         config.resolve(0)
         task = Distillation(config, ViT(config.model))
-        batches = pretraining_batches(config, sources, source_shares(sources, {}))
+        batches = Dino(config, sources, None, torch.device("cpu")).batches
     else:
         config = configs.load(FinetuneConfig, [*MODEL, *BASICS, *words, f"precision={precision}"])
         config.resolve(1)

@@ -4,9 +4,9 @@ import pytest
 import textbook
 import torch
 import torch.nn.functional as F
-from icvit.commands.train import pretrain
 from support import DEVICES, MICRO
 
+from icvit.commands.train import pretrain
 from icvit.errors import UserError
 from icvit.models import cpu_attention
 from icvit.models.kernels import attend, use_kernel

@@ -38,6 +38,7 @@ def loss_and_gradients(*arguments, **options):
     return logged["loss"].item(), [torch.cat(list(each.values())).double().cpu() for each in moments if each]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("recipe", RECIPES)
 @pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 1e-3), ("fp16", 0.03), ("bf16", 0.2)])
 @pytest.mark.parametrize(

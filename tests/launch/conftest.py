@@ -5,9 +5,10 @@ from contextlib import suppress
 import psutil
 import pytest
 from cluster_support import PRETRAIN
-from icvit.commands.train import pretrain
 from private_slurm import missing_for_slurm, private_slurm
 from support import command
+
+from icvit.commands.train import pretrain
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -14,14 +14,16 @@ from pathlib import Path
 import psutil
 import pytest
 from cluster_support import FINETUNE, PRETRAIN, data_options, logged_step, losses, wait_for, wait_for_step
-from icvit.commands.train import finetune, pretrain
 from support import assert_same_tensors, final_tensors, finish, icvit
 
 from icvit import tensorfile
 from icvit.commands.inspect_run import inspect_run
+from icvit.commands.train import finetune, pretrain
 from icvit.errors import UserError
 from icvit.runs import status
 from icvit.runs.run import Run
+
+pytestmark = pytest.mark.slow
 
 ENDLESS = [*PRETRAIN, "steps=100000", "eval_every=0"]
 KILLS = 10

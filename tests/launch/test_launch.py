@@ -135,6 +135,7 @@ def test_inspect_names_a_sweeps_folder_and_a_broken_config(pretrained, tmp_path)
         inspect(run)
 
 
+@pytest.mark.slow
 def test_the_local_executor_requeues_on_the_time_warning_and_stages(start, data, unbroken, tmp_path):
     site, run = tmp_path / "site.yaml", tmp_path / "run"
     site.write_text(f"executor: local\nsetup: 'export DISK={tmp_path}  # a comment'\nstage:\n  folder: $DISK/stage")
@@ -148,6 +149,7 @@ def test_the_local_executor_requeues_on_the_time_warning_and_stages(start, data,
     assert_same_tensors(final_tensors(run), final_tensors(unbroken))
 
 
+@pytest.mark.slow
 def test_the_local_executor_starts_where_the_shell_is_bash(data, tmp_path, monkeypatch):
     """bash becomes the last command of a line, where dash stays its parent."""
 
@@ -163,6 +165,7 @@ def test_the_local_executor_starts_where_the_shell_is_bash(data, tmp_path, monke
     assert inspect_run(run)["state"] == "finished"
 
 
+@pytest.mark.slow
 def test_a_crashed_process_ends_a_local_launch(start, data, tmp_path):
     """Before the two have met, so that the other one would wait for half an hour."""
     site = tmp_path / "site.yaml"
@@ -180,6 +183,7 @@ def test_a_crashed_process_ends_a_local_launch(start, data, tmp_path):
     assert not first.is_running()
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(bool(list(Path("/dev").glob("nvidia[0-9]*"))), reason="this machine has a GPU")
 def test_a_launch_that_finds_none_of_its_gpus_stops_with_the_cause(data, tmp_path):
     site, run = tmp_path / "site.yaml", tmp_path / "run"

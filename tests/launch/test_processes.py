@@ -9,13 +9,15 @@ from pathlib import Path
 import pytest
 import torch
 from cluster_support import FINETUNE, PRETRAIN, data_options, losses
-from icvit.commands.train import finetune
 from support import assert_same_tensors, final_tensors
 
 from icvit.cli import program
+from icvit.commands.train import finetune
 from icvit.errors import UserError
 from icvit.runs.run import Run
 from icvit.weights.store import load_weights
+
+pytestmark = pytest.mark.slow
 
 SHORT = ["precision=fp64", "steps=6", "batch_size=16", "group_size=4", "eval_every=3", "checkpoint_every=4"]
 SHORT += ["drop_path=0.3", "optimizer.lr=0.003"]

@@ -12,11 +12,11 @@ import numpy as np
 import pyarrow.parquet as pq
 import pytest
 import torch
-from icvit.commands.train import pretrain
 from support import BASICS, MICRO, MODEL, assert_same_tensors, final_tensors, icvit
 
 from icvit import config as configs
 from icvit.commands.inspect_run import inspect_run
+from icvit.commands.train import pretrain
 from icvit.data import storage
 from icvit.data.damage import DamageLog, ReplacingDamaged
 from icvit.data.shards import Source
@@ -65,6 +65,7 @@ def test_a_run_on_http_shards_equals_one_on_local_shards(server, sources, pretra
     assert [source.name for source in open_sources([server.url])] == ["bands", "cells", "radar"]
 
 
+@pytest.mark.slow
 def test_a_run_on_s3_shards_equals_one_on_local_shards(sources, pretrained, tmp_path):
     s3fs = pytest.importorskip("s3fs", reason="the `remote` extra is not installed")
     moto = pytest.importorskip("moto.server", reason="moto, the S3 server for tests, is not installed")
@@ -145,6 +146,7 @@ def damaged(sources, tmp_path):
     return folder, rows["id"].to_pylist()
 
 
+@pytest.mark.slow
 def test_damaged_samples_are_named_counted_and_replaced_alike_on_any_split(damaged, tmp_path):
     (folder, ids), settings = damaged, [*MICRO, "precision=fp64", "steps=9"]
     one = pretrain(*settings, data=[folder], out=tmp_path / "one")
@@ -157,7 +159,7 @@ def test_damaged_samples_are_named_counted_and_replaced_alike_on_any_split(damag
 
 
 def test_a_replacement_brings_its_own_label(damaged, tmp_path):
-    config = configs.load(FinetuneConfig, [*MODEL, *BASICS, "classifier.multi_label=false"])
+    config = configs.load(FinetuneConfig, [*MODEL, *BASICS, "classifier.multi_label=false", "data.normalize=exposure"])
     config.resolve(0)
     batches = Supervised(config, open_sources([str(damaged[0])]), None, torch.device("cpu")).batches
     make = ReplacingDamaged(batches, batches.samples, DamageLog(tmp_path / "log", 2))

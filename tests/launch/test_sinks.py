@@ -2,9 +2,9 @@ import json
 import os
 
 import pytest
-from icvit.commands.train import pretrain
 from support import MICRO, icvit
 
+from icvit.commands.train import pretrain
 from icvit.errors import UserError
 from icvit.runs.run import Run
 from icvit.training import sinks
@@ -27,6 +27,7 @@ def test_tensorboard_shows_the_rows_of_a_resumed_run_once(data, tmp_path):
         assert rows and [(event.step, event.value) for event in board.Scalars(name)] == rows
 
 
+@pytest.mark.slow
 def test_wandb_gets_the_same_rows_offline(data, tmp_path):
     pytest.importorskip("wandb")
     offline = {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false", "HOME": str(tmp_path)}

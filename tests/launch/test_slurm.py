@@ -19,8 +19,10 @@ from icvit.commands.inspect_run import inspect_run
 from icvit.errors import UserError
 from icvit.launch.site import Site
 from icvit.launch.sweep import Command
-from icvit.launch.task import Task
+from icvit.launch.task import LaunchedJob
 from icvit.runs.run import Run
+
+pytestmark = pytest.mark.slow
 
 
 @pytest.fixture
@@ -42,7 +44,8 @@ def tasks_of(slurm, job):
     return [
         process
         for process in psutil.process_iter(["cmdline"])
-        if process.info["cmdline"][:1] == [sys.executable] and "submitit.core._submit" in process.info["cmdline"]
+        if (process.info["cmdline"] or [])[:1] == [sys.executable]
+        and "submitit.core._submit" in process.info["cmdline"]
         if (process.environ().get("SLURM_CONF"), process.environ().get("SLURM_JOB_ID")) == (str(slurm.config), job)
     ]
 
@@ -111,7 +114,7 @@ def test_a_time_warning_that_comes_late_does_not_bring_a_cancelled_job_back(slur
     job = slurm("sbatch", "--parsable", "--output=/dev/null", "--wrap=sleep 100")
     monkeypatch.setenv("SUBMITIT_EXECUTOR", "slurm")
     monkeypatch.setenv("SLURM_JOB_ID", job)
-    task = Task(print, Command("pretrain", {}), Site(), Path(), is_training=True)
+    task = LaunchedJob(print, Command("pretrain", {}), Site(), Path(), is_training=True)
     wait_for(lambda: slurm.state(job) == "RUNNING", pause=0.2)
     assert task.checkpoint() is not None
     slurm("scancel", job)

@@ -3,11 +3,9 @@ import pytest
 from support import BASICS, MODEL, pack_arrays
 
 from icvit import config as configs
+from icvit.commands.train import dry_run, pretrain
 from icvit.errors import UserError
-from icvit.methods import adaptive
-from icvit.methods.dino import method as pretrain
-from icvit.methods.dino.config import PretrainConfig
-from icvit.methods.supervised import method as finetune
+from icvit.methods.dino.config import PretrainConfig, adaptive_defaults
 
 
 def source_of(folder, *shape, count=4):
@@ -31,32 +29,34 @@ def source_of(folder, *shape, count=4):
 )
 def test_crop_and_patch_size_follow_the_images(tmp_path, shape, words, expected):
     data = source_of(tmp_path / "data", *shape)
-    for job, more in ((pretrain, []), (finetune, ["keep=last", "model.depth=1"])):
-        model = job.dry_run(*words.split(), *more, data=data, out=tmp_path / "run").config.model
+    for job, more in (("pretrain", []), ("finetune", ["keep=last", "model.depth=1"])):
+        model = dry_run(job, *words.split(), *more, data=data, out=tmp_path / "run").config.model
         assert (model.image_size, model.patch_size) == expected
 
 
 @pytest.mark.parametrize(("words", "steps"), [("", 2500), ("epochs=16", 2), ("steps=7", 7), ("adapt=false", 7)])
 def test_finetuning_on_few_images_runs_long_enough_unless_told(tmp_path, words, steps):
     data = source_of(tmp_path / "data", 16, 16)
-    assert finetune.dry_run(*MODEL, "keep=last", *words.split(), data=data, out=tmp_path / "run").config.steps == steps
+    assert (
+        dry_run("finetune", *MODEL, "keep=last", *words.split(), data=data, out=tmp_path / "run").config.steps == steps
+    )
 
 
 @pytest.mark.parametrize(("words", "mixes"), [("", True), ("epochs=50", False), ("so2sat", False)])
 def test_finetuning_mixes_images_only_where_it_sees_them_often(tmp_path, words, mixes):
     data = source_of(tmp_path / "data", 16, 16)
-    config = finetune.dry_run(*MODEL, "keep=last", *words.split(), data=data, out=tmp_path / "run").config
+    config = dry_run("finetune", *MODEL, "keep=last", *words.split(), data=data, out=tmp_path / "run").config
     assert bool(config.mix.strength) == mixes
 
 
 def test_the_source_with_most_images_decides_the_size(tmp_path):
     data = [source_of(tmp_path / "few", 200, 200), source_of(tmp_path / "many", 48, 48, count=6)]
-    assert pretrain.dry_run(data=data, out=tmp_path / "run").config.model.image_size == 48
+    assert dry_run("pretrain", data=data, out=tmp_path / "run").config.model.image_size == 48
 
 
 def test_a_long_run_on_many_large_images_gets_dinov2s_settings():
     config = PretrainConfig(steps=125_000, batch_size=1024)
-    values = adaptive.pretraining(config, planes=10**7, continued=False)
+    values = adaptive_defaults(config, planes=10**7, continued=False)
     assert values == {key: configs.flatten(config)[key] for key in values}
 
 
@@ -65,7 +65,7 @@ def test_any_budget_gives_valid_settings_and_a_longer_one_a_slower_teacher_and_m
     for _ in range(40):
         planes, batch_size = int(10 ** rng.uniform(0, 8)), 2 ** int(rng.integers(1, 11))
         configs_ = [PretrainConfig(steps=int(n), batch_size=batch_size) for n in np.sort(10 ** rng.uniform(-1, 6, 2))]
-        short, long = (adaptive.pretraining(config, planes, continued=False) for config in configs_)
+        short, long = (adaptive_defaults(config, planes, continued=False) for config in configs_)
         assert all(short[key] <= long[key] for key in ("teacher.momentum", "teacher.temperature", "head.prototypes"))
         assert short["optimizer.warmup"] >= long["optimizer.warmup"]
         assert configs.build(PretrainConfig, short).head.prototypes <= max(1024, planes)
@@ -74,7 +74,7 @@ def test_any_budget_gives_valid_settings_and_a_longer_one_a_slower_teacher_and_m
 @pytest.mark.parametrize("preset", ["dino-paper", "ibot-paper", "dinov2-paper"])
 def test_the_papers_presets_never_adapt(data, tmp_path, preset):
     request, published = (
-        pretrain.dry_run(preset, data=data, out=tmp_path / "run"),
+        dry_run("pretrain", preset, data=data, out=tmp_path / "run"),
         configs.load(PretrainConfig, [preset]),
     )
     published.head_warmup = 0
@@ -85,10 +85,10 @@ def test_the_papers_presets_never_adapt(data, tmp_path, preset):
 
 def test_adapted_values_are_printed_saved_overridable_and_fixed_for_a_resume(data, tmp_path, capsys):
     words, run = [*MODEL, *BASICS, "eval_every=0", "head.hidden=8"], tmp_path / "run"
-    pretrain.pretrain(*words, data=data, out=run)
+    pretrain(*words, data=data, out=run)
     printed, saved = capsys.readouterr().err, configs.load(PretrainConfig, [str(run / "config.yaml")])
     assert "head.prototypes=1024" in printed and "head.hidden" not in printed
     assert (saved.head.prototypes, saved.head.hidden) == (1024, 8)
-    assert pretrain.dry_run(*words, "head.prototypes=1024", data=data, out=run).config == saved
+    assert dry_run("pretrain", *words, "head.prototypes=1024", data=data, out=run).config == saved
     with pytest.raises(UserError, match=r"head\.prototypes: 1024 -> 65536"):
-        pretrain.dry_run(*words, "head.prototypes=65536", data=data, out=run)
+        dry_run("pretrain", *words, "head.prototypes=65536", data=data, out=run)

@@ -9,10 +9,9 @@ from support import MICRO
 
 from icvit import config as configs
 from icvit.data.augment.views import render
-from icvit.data.order import source_shares
 from icvit.methods.dino import collapse
 from icvit.methods.dino.config import PretrainConfig
-from icvit.methods.dino.method import pretraining_batches
+from icvit.methods.dino.method import Dino
 from icvit.methods.dino.objective import Distillation
 from icvit.models.vit import ViT
 from icvit.training.trainer import Trainer
@@ -30,7 +29,7 @@ def build(sources, *settings, compiled=False):
     task = Distillation(config, ViT(config.model))
     for tensor in task.state_dict().values():
         tensor += 0.1 * torch.randn_like(tensor)
-    batches = pretraining_batches(config, sources, source_shares(sources, {}))
+    batches = Dino(config, sources, None, torch.device("cpu")).batches
     return config, Trainer(task, config, CPU, compiled), batches
 
 
@@ -158,6 +157,7 @@ def test_accumulation_changes_nothing(sources, targets):
     torch.testing.assert_close(gradient_after_a_step(sources, *settings, "accumulate=4"), expected, rtol=0, atol=1e-12)
 
 
+@pytest.mark.slow
 def test_the_compiled_step_matches_the_eager_one_and_never_recompiles(sources):
     settings = ["model.depth=2", "crops.local_count=0"]
     expected = gradient_after_a_step(sources, *settings)

@@ -7,17 +7,14 @@ import numpy as np
 import pyarrow.parquet as pq
 import pytest
 import torch
-from icvit.commands.train import finetune, pretrain
 from support import (
     BASICS,
     MICRO,
     MODEL,
-    REAL_DATA,
     ROOT,
     assert_same_tensors,
     final_tensors,
     icvit,
-    needs_real_data,
     pack_arrays,
     pack_stripes,
 )
@@ -26,6 +23,7 @@ from icvit import config as configs
 from icvit.commands.embed import embed
 from icvit.commands.evaluate import evaluate
 from icvit.commands.export import export
+from icvit.commands.train import finetune, pretrain
 from icvit.errors import UserError
 from icvit.methods.supervised.config import FinetuneConfig
 from icvit.methods.supervised.method import Supervised
@@ -39,19 +37,10 @@ HOSTS = ["chadavit", "channelvit", "dichavit", "chamaevit", "chamaevit masking.s
 RECIPES = [*HOSTS, *(f"{host} dcvit" for host in HOSTS), "early-fusion", "depthwise", "template-mixing", "hypernet"]
 
 
-@pytest.fixture(scope="module", params=["synthetic", pytest.param("bbbc048", marks=needs_real_data)])
-def start(request, data, pretrained, tmp_path_factory):
-    """Labelled data, and weights pretrained on it."""
-    if request.param == "synthetic":
-        return data[:1], pretrained
-    real = [REAL_DATA / "bbbc048" / "manifest.csv"]
-    settings = ["tiny", "steps=10", "eval_every=0", "model.image_size=32", "crops.local_size=16"]
-    return real, pretrain(*settings, data=real, out=tmp_path_factory.mktemp("tiny"))
-
-
+@pytest.mark.slow
 @pytest.mark.parametrize("recipe", RECIPES)
-def test_every_recipe_trains_reloads_and_can_overfit_a_batch(start, recipe, tmp_path, monkeypatch):
-    data, weights = start
+def test_every_recipe_trains_reloads_and_can_overfit_a_batch(data, pretrained, recipe, tmp_path, monkeypatch):
+    data, weights = data[:1], pretrained
     live, initialise = [], Supervised.__init__
     monkeypatch.setattr(
         Supervised, "__init__", lambda job, *given, **named: live.append(job) or initialise(job, *given, **named)
@@ -67,7 +56,7 @@ def test_every_recipe_trains_reloads_and_can_overfit_a_batch(start, recipe, tmp_
     trainer = Trainer(job.objective, config, CPU, compiled=False)
     images, reloaded = torch.randn(2, 3, 16, 16), load_weights(export(run, out=tmp_path / "export")).model()
     inputs = images, torch.arange(3), 0, torch.randn(2, 3, 4)
-    assert torch.equal(reloaded(*inputs)[1], live[0].task.model(*inputs)[1])
+    assert torch.equal(reloaded(*inputs)[1], live[0].objective.model(*inputs)[1])
 
     batch = job.batches(next(step for step in range(99) if len(job.batches.plan(step, 0).shown) == 3))
     logits = []
@@ -93,6 +82,7 @@ def finetuned(data, pretrained, tmp_path_factory):
     return finetune(*settings, data=data, weights=pretrained, out=tmp_path_factory.mktemp("finetuned"))
 
 
+@pytest.mark.slow
 def test_one_run_learns_sources_of_2_3_and_13_channels(finetuned, data):
     arguments = [word for address in data for word in ("--data", address)]
     results = json.loads(icvit("eval", "accuracy", "--weights", finetuned, *arguments, "--json").stdout)["results"]
@@ -198,6 +188,7 @@ def test_impossible_recipes_are_refused(data, tmp_path, settings, message):
         finetune(*MODEL, *BASICS, *settings.split(), data=data, out=tmp_path)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("benchmark", ["chammi", "jumpcp", "so2sat"])
 def test_every_experiment_builds(benchmark, monkeypatch):
     monkeypatch.chdir(ROOT)

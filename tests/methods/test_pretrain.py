@@ -3,15 +3,16 @@ import shutil
 import pytest
 import torch
 import yaml
-from icvit.commands.train import pretrain
 from support import MICRO, assert_same_tensors, final_tensors, icvit, pack_stripes
 
+from icvit.commands.train import pretrain
 from icvit.errors import UserError
 from icvit.runs.run import Run
 from icvit.training.schedules import warmup_cosine
 from icvit.weights.store import load_weights
 
 
+@pytest.mark.slow
 def test_a_run_says_what_it_will_do_and_how_it_goes(data, tmp_path):
     done = icvit("pretrain", *MICRO, "--data", data[0], "--data", data[1], "--out", tmp_path, "optimizer.lr=0.002")
     for words in (
@@ -29,6 +30,7 @@ def test_a_run_says_what_it_will_do_and_how_it_goes(data, tmp_path):
     assert yaml.safe_load((tmp_path / "config.yaml").read_text())["group_size"] == 4
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("settings", [["loss.targets=centering"], ["precision=fp16"]])
 def test_a_resumed_run_equals_an_unbroken_one(data, tmp_path, settings):
     settings = [*MICRO, "steps=8", "checkpoint_every=5", *settings]
@@ -66,6 +68,7 @@ def test_zero_steps_save_the_starting_weights(data, pretrained, tmp_path):
     assert_same_tensors(load_weights(continued).tensors, final_tensors(pretrained, "task.teacher.backbone."))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "settings",
     ["channels.mode=hcs", "channels.mode=all", "channels.mode=fused", "dino-paper", "ibot-paper", "dinov2-paper"],
@@ -92,6 +95,7 @@ def test_the_learning_rate_rises_from_zero_and_then_follows_torchs_cosine():
         schedule.step()
 
 
+@pytest.mark.slow
 def test_a_mistake_exits_with_2_and_one_message(data, tmp_path):
     done = icvit("pretrain", "tiny", "--data", data[0], "--out", tmp_path / "run", "step=3", code=2)
     assert done.stderr.count("\n") == 1 and "Did you mean steps" in done.stderr and not (tmp_path / "run").exists()

@@ -112,6 +112,7 @@ def test_masking_hides_patches_or_channels_or_both_with_the_stated_chances(sourc
     assert_drawn_with(counts, {(shown, patches): 0.1 for shown in (1, 2, 3) for patches in (4, 16)} | {(3, 4): 0.5})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "settings", ["channelvit mix.strength=1", "chamaevit dcvit", "dichavit chammi", "jumpcp distort.pad=2"]
 )
@@ -124,6 +125,7 @@ def test_accumulation_changes_nothing(sources, settings):
     torch.testing.assert_close(gradients(4), gradients(1), rtol=0, atol=1e-9)
 
 
+@pytest.mark.slow
 def test_changing_channel_counts_cause_no_steady_recompiling(sources, monkeypatch):
     compile_ = torch.compile  # graphs are counted before any backend runs, so a quick one will do
     monkeypatch.setattr(

@@ -61,6 +61,7 @@ def write_in_random_layout(rng, image, stem):
     return f"{stem}.tif", None
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(150))
 def test_random_shapes_types_and_layouts_survive_bit_for_bit(seed, pack, images, only_image):
     rng = np.random.default_rng(seed)
@@ -282,6 +283,7 @@ WRITERS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", WRITERS)
 def test_a_cut_file_is_refused_or_still_whole(name, noise, only_image):
     WRITERS[name](name, noise(5, 16, 17, dtype="uint8"))

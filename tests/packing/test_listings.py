@@ -55,6 +55,7 @@ def test_cells_stay_the_text_that_was_typed(table, pack):
     assert column(pack(table("path,label\nim/b.tif,a;b")), "label") == ["a;b"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", AS_SAVED)
 def test_a_table_as_people_save_it_gives_the_clean_result(form, table, pack):
     clean = pack(table(CLEAN))

@@ -195,6 +195,7 @@ def test_a_folder_of_shard_folders_gives_each(folder, pack):
             open_sources(address)
 
 
+@pytest.mark.slow
 @needs_real_data
 def test_the_four_real_sets_pack():
     counts = {"eurosat_ms": (200, 13), "eurosat_rgb": (1600, 3), "bbbc048": (891, 3), "yeast": (735, 2)}
@@ -202,6 +203,7 @@ def test_the_four_real_sets_pack():
     assert {source.name: (source.count(), len(source.channel_names)) for source in sources} == counts
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["train-000001.tar", "index/train-000001.parquet", "manifest.json"])
 def test_damage_to_a_set_is_named_or_harmless(name, folder, pack, images):
     pack("set", "out")
@@ -256,6 +258,7 @@ def test_the_contact_sheet_draws_any_name(folder, pack):
     assert np.asarray(Image.open("sheet.png").convert("L")).std() > 20
 
 
+@pytest.mark.slow
 def test_the_command_packs_without_torch_and_exits_with_2_on_a_mistake(folder):
     def run(*arguments):
         return subprocess.run(

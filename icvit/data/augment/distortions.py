@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from einops import rearrange
 from torch import Tensor
 
-from icvit.errors import require
+from icvit.ranges import Natural, Share
 
 HOLES, HOLE_SIDE = 10, 10
 DEFOCUS_RADII, DEFOCUS_SIGMA = (1, 3), (0.1, 0.5)
@@ -19,18 +19,12 @@ WARP_REACH = 0.1  # of the image's side
 
 @dataclass
 class DistortConfig:
-    slide: float = 0.0625  # move by whole pixels, up to this share of the side, and mirror the border
-    pad: int = 0  # pad by this many pixels at a random offset, then crop back at another
-    rotate: float = 0.0  # chance of one of: either flip, a rotation within 90, 180 or 270 degrees
-    warp: float = 0.0  # chance of a thin-plate-spline warp
-    defocus: float = 0.0  # chance of a blur with a disk
-    holes: float = 0.0  # chance of ten blank squares
-
-    def __post_init__(self) -> None:
-        for key in ("rotate", "warp", "defocus", "holes"):
-            require(0 <= getattr(self, key) <= 1, f"distort.{key} is a chance from 0 to 1, got {getattr(self, key)}.")
-        require(0 <= self.slide <= 1, f"distort.slide is a share of the side, from 0 to 1; got {self.slide}.")
-        require(self.pad >= 0, f"distort.pad cannot be negative, got {self.pad}.")
+    slide: Share = 0.0625  # move by whole pixels, up to this share of the side, and mirror the border
+    pad: Natural = 0  # pad by this many pixels at a random offset, then crop back at another
+    rotate: Share = 0.0  # chance of one of: either flip, a rotation within 90, 180 or 270 degrees
+    warp: Share = 0.0  # chance of a thin-plate-spline warp
+    defocus: Share = 0.0  # chance of a blur with a disk
+    holes: Share = 0.0  # chance of ten blank squares
 
 
 class Distortions(NamedTuple):

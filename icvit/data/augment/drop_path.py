@@ -11,14 +11,16 @@ def drop_rates(rate: float, depth: int, uniform: bool) -> list[float]:
     return [rate] * depth if uniform else np.linspace(0, rate, depth).tolist()
 
 
-def draw_kept(rngs: Sequence[np.random.Generator], per_group: int, rates: Sequence[float]) -> list[Tensor | None]:
+def draw_kept(rngs: Sequence[np.random.Generator], per_sub_batch: int, rates: Sequence[float]) -> list[Tensor | None]:
     """DINOv2's fixed-count form. Per block, the images (2, n) that take each branch, or None for all."""
     if not any(rates):
         return [None] * len(rates)
-    shuffled = np.stack([rng.random((len(rates), 2, per_group)).argsort() for rng in rngs], axis=2)
-    shuffled += per_group * np.arange(len(rngs))[:, None]  # (blocks, 2, groups, per_group)
+    shuffled = np.stack([rng.random((len(rates), 2, per_sub_batch)).argsort() for rng in rngs], axis=2)
+    shuffled += per_sub_batch * np.arange(len(rngs))[:, None]  # (blocks, 2, sub-batches, per_sub_batch)
     return [
-        torch.from_numpy(np.sort(order[..., : max(1, int(per_group * (1 - rate)))].reshape(2, -1))) if rate else None
+        torch.from_numpy(np.sort(order[..., : max(1, int(per_sub_batch * (1 - rate)))].reshape(2, -1)))
+        if rate
+        else None
         for order, rate in zip(shuffled, rates, strict=True)
     ]
 

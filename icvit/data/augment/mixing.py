@@ -7,21 +7,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from icvit.errors import require
+from icvit.ranges import NonNegative, Share
 
 
 @dataclass
 class MixConfig:
-    strength: float = 0.0  # the other image's share is the lesser side of Beta(x, x); 0 turns mixing off
-    paste: float = 0.5  # chance that a square of it is pasted in; otherwise the two are blended
-
-    def __post_init__(self) -> None:
-        require(self.strength >= 0, f"mix.strength cannot be negative, got {self.strength}.")
-        require(0 <= self.paste <= 1, f"mix.paste is a chance from 0 to 1, got {self.paste}.")
+    strength: NonNegative = 0.0  # the other image's share is the lesser side of Beta(x, x); 0 turns mixing off
+    paste: Share = 0.5  # chance that a square of it is pasted in; otherwise the two are blended
 
 
 class Mixes(NamedTuple):
-    offsets: Tensor  # (B,): from an image to its partner; unlike places, these hold when groups are joined
+    offsets: Tensor  # (B,): from an image to its partner; unlike places, these hold when sub-batches are joined
     shares: Tensor  # (B,): the partner's
     squares: Tensor  # (B, 3): top, left and side of what is pasted; a side of 0 blends
 
@@ -31,7 +27,7 @@ class Mixes(NamedTuple):
 
 
 def draw_mixes(rng: np.random.Generator, count: int, size: int, config: MixConfig) -> Mixes:
-    """For `count` images of one group and source, in which each is paired with the next."""
+    """For `count` images of one sub-batch and source, in which each is paired with the next."""
     shares, squares = np.zeros(count), np.zeros((count, 3), np.int64)
     if config.strength:
         shares = 0.5 - abs(rng.beta(config.strength, config.strength, count) - 0.5)

@@ -13,29 +13,21 @@ import torch
 from torch import Tensor
 
 from icvit.compiler import compilable
-from icvit.errors import require
+from icvit.ranges import Interval, NonNegative, Share
 
 CROP_ATTEMPTS = 10
 
 
 @dataclass
 class AugmentConfig:
-    aspect: tuple[float, float] = (0.75, 4 / 3)  # width over height of a crop
+    aspect: Interval = (0.75, 4 / 3)  # width over height of a crop
     flips: bool = True  # horizontal
     turns: bool = True  # vertical flips and quarter turns: cells and fields have no up
-    blur_sigma: tuple[float, float] = (0.1, 2.0)  # in pixels of the view
-    jitter: float = 0.8  # chance of the three intensity changes below; none of them clips
-    brightness: float = 0.0  # multiplies stored values by U(1 - x, 1 + x)
-    contrast: float = 0.4  # multiplies the distance to the view's mean by U(1 - x, 1 + x)
-    shift: float = 0.4  # adds U(-x, x) standard deviations
-
-    def __post_init__(self) -> None:
-        for key in ("jitter", "brightness", "contrast"):
-            require(0 <= getattr(self, key) <= 1, f"augment.{key} must be from 0 to 1, got {getattr(self, key)}.")
-        for key in ("aspect", "blur_sigma"):
-            low, high = getattr(self, key)
-            require(0 < low <= high, f"augment.{key} must be [low, high] above 0, got [{low}, {high}].")
-        require(self.shift >= 0, f"augment.shift cannot be negative, got {self.shift}.")
+    blur_sigma: Interval = (0.1, 2.0)  # in pixels of the view
+    jitter: Share = 0.8  # chance of the three intensity changes below; none of them clips
+    brightness: Share = 0.0  # multiplies stored values by U(1 - x, 1 + x)
+    contrast: Share = 0.4  # multiplies the distance to the view's mean by U(1 - x, 1 + x)
+    shift: NonNegative = 0.4  # adds U(-x, x) standard deviations
 
 
 class Views(NamedTuple):

@@ -1,71 +1,99 @@
 """The settings of `icvit pretrain`. The defaults are DINOv2 on a ViT-S/16."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
+import numpy as np
+
 from icvit.data.augment.views import AugmentConfig
-from icvit.data.loader import DataConfig
 from icvit.data.shards import Source
 from icvit.errors import require
-from icvit.methods.dino.batches import GLOBAL_CROPS, ChannelConfig, CropConfig
+from icvit.methods.adaptive import Values, warmup
+from icvit.methods.config import MethodConfig
 from icvit.methods.dino.heads import HeadConfig
 from icvit.methods.dino.masks import MaskConfig
-from icvit.models.config import ViTConfig
-from icvit.training.config import TrainingConfig
+from icvit.ranges import Areas, BelowOne, Count, Natural, NonNegative, Positive, Share
 from icvit.training.footprint import Footprint
+
+GLOBAL_CROPS = 2
+SMALL_IMAGE = 128  # below this side an image is one object, and blur or a tight crop leaves little of it
+SHORT_RUN, LONG_RUN = 5_000, 100_000  # steps
+TEACHER_RENEWALS = 60  # the teacher averages the student over this part of a run
+
+
+@dataclass
+class CropConfig:
+    global_area: Areas = (0.32, 1.0)  # their side is model.image_size
+    local_count: Natural = 8  # small crops an image, which only the student sees
+    local_size: int | None = None  # null is 3/7 of a global crop, in whole patches: 96 for 224
+    local_area: Areas = (0.05, 0.32)  # their share of the image
+    blur: tuple[Share, Share, Share] = (1.0, 0.1, 0.5)  # chance for the first global crop, the second, local ones
+
+
+@dataclass
+class ChannelConfig:
+    # random: `count` channels an image. hcs: as many, drawn anew each step. all: every channel, as one sequence.
+    # fused: every channel, in an early-fusion ViT.
+    mode: Literal["random", "hcs", "all", "fused"] = "random"
+    count: Count = 1  # channels an image, for mode=random
+
+    def __post_init__(self) -> None:
+        require(self.count == 1 or self.mode == "random", "channels.count only applies to channels.mode=random.")
+
+    def most(self, sources: Sequence[Source]) -> int:
+        """The most channels that an image brings to a step. All images of a step bring equally many."""
+        fewest = min(sources, key=lambda source: len(source.channel_names))
+        available = len(fewest.channel_names)
+        require(
+            self.count <= available,
+            f"channels.count={self.count}, but {fewest.name} has only {available}. Lower it or leave that source out.",
+        )
+        for source in sources:
+            require(
+                self.mode != "all" or len(source.channel_names) == available,
+                f"channels.mode=all needs sources with equally many channels; {source.name} and {fewest.name} differ.",
+            )
+            require(
+                self.mode != "fused" or source.channel_names == fewest.channel_names,
+                f"channels.mode=fused needs the same channels in every source; {source.name} and {fewest.name} differ.",
+            )
+        return self.count if self.mode == "random" else available
 
 
 @dataclass
 class LossConfig:
-    cls: float = 1.0  # these three weigh the terms of the loss
-    patch: float = 1.0  # 0 also turns masking off
-    koleo: float = 0.1  # spreads the cls tokens of a group apart
+    cls: NonNegative = 1.0  # these three weigh the terms of the loss
+    patch: NonNegative = 1.0  # 0 also turns masking off
+    koleo: NonNegative = 0.1  # spreads the cls tokens of a sub-batch apart
     targets: Literal["sinkhorn", "centering"] = "sinkhorn"  # how the teacher is kept from favouring a few prototypes
-    centre_momentum: float = 0.9  # of the running mean that centering subtracts
-    student_temperature: float = 0.1  # divides the student's logits
-
-    def __post_init__(self) -> None:
-        require(min(self.cls, self.patch, self.koleo) >= 0, "loss.cls, loss.patch and loss.koleo cannot be negative.")
-        require(0 <= self.centre_momentum <= 1, f"loss.centre_momentum must be in 0 to 1, got {self.centre_momentum}.")
-        require(self.student_temperature > 0, "loss.student_temperature must be above 0.")
+    centre_momentum: Share = 0.9  # of the running mean that centering subtracts
+    student_temperature: Positive = 0.1  # divides the student's logits
 
 
 @dataclass
 class TeacherConfig:
-    momentum: tuple[float, float] = (0.992, 1.0)  # at the start and at the end
-    temperature: tuple[float, float] = (0.04, 0.07)  # before and after its warm-up
-    temperature_warmup: float = 0.3  # share of the run
-
-    def __post_init__(self) -> None:
-        require(
-            all(0 <= value <= 1 for value in self.momentum), f"teacher.momentum must be in 0 to 1: {self.momentum}."
-        )
-        require(min(self.temperature) > 0, f"teacher.temperature must be above 0, got {self.temperature}.")
-        require(0 <= self.temperature_warmup <= 1, "teacher.temperature_warmup is a share of the run, from 0 to 1.")
+    momentum: tuple[Share, Share] = (0.992, 1.0)  # at the start and at the end
+    temperature: tuple[Positive, Positive] = (0.04, 0.07)  # before and after its warm-up
+    temperature_warmup: Share = 0.3  # share of the run
 
 
 @dataclass
-class PretrainConfig(TrainingConfig):
+class PretrainConfig(MethodConfig):
     section = "pretrain"
 
-    model: ViTConfig = field(default_factory=ViTConfig)
-    drop_path: float = 0.1  # the chance that an image skips a branch of a student's block
+    method: str = "dino"
+    drop_path: BelowOne = 0.1  # the chance that an image skips a branch of a student's block
     drop_path_uniform: bool = True  # the same rate in every block, or rising from 0 to the rate
     head: HeadConfig = field(default_factory=HeadConfig)
-    head_warmup: float | None = None  # share of the run that trains only the new heads; null is 0.1 with --weights
+    head_warmup: Share | None = None  # share of the run that trains only the new heads; null is 0.1 with --weights
     loss: LossConfig = field(default_factory=LossConfig)
     teacher: TeacherConfig = field(default_factory=TeacherConfig)
-    data: DataConfig = field(default_factory=DataConfig)
     channels: ChannelConfig = field(default_factory=ChannelConfig)
     crops: CropConfig = field(default_factory=CropConfig)
     augment: AugmentConfig = field(default_factory=AugmentConfig)
     masks: MaskConfig = field(default_factory=MaskConfig)
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        require(0 <= (self.head_warmup or 0) <= 1, f"head_warmup is a share of the run, got {self.head_warmup}.")
-        require(0 <= self.drop_path < 1, f"drop_path must be at least 0 and below 1, got {self.drop_path}.")
 
     def resolve(self, train_rows: int) -> None:
         super().resolve(train_rows)
@@ -96,3 +124,47 @@ class PretrainConfig(TrainingConfig):
         return 4 * GLOBAL_CROPS * (model.flop(1 + whole) + (1 + masked) * row) + 3 * local_count * (
             model.flop(1 + local) + row
         )
+
+
+def adaptive_defaults(config: PretrainConfig, planes: int, continued: bool) -> Values:
+    """For a config whose steps and model are known, on so many single-channel `planes`."""
+    steps, model = max(1, config.steps or 0), config.model
+    length = float(np.interp(math.log(steps), np.log([SHORT_RUN, LONG_RUN]), [0, 1]))
+
+    def between(short: float, long: float) -> float:
+        return round(short + length * (long - short), 4)
+
+    # A prototype needs several planes to represent, and many visits to find them.
+    prototypes = 2 ** round(math.log2(np.clip(min(planes / 4, steps * config.batch_size / 64), 1024, 65536)))
+    values: Values = {
+        "head.prototypes": prototypes,
+        "head.hidden": min(2048, prototypes // 2),
+        "head.bottleneck": min(256, prototypes // 8),
+        "teacher.momentum": (round(float(np.clip(1 - TEACHER_RENEWALS / steps, 0.95, 0.992)), 4), 1.0),
+        "teacher.temperature": (between(0.03, 0.04), between(0.03, 0.07)),
+        "drop_path": between(0, 0.1),
+        "optimizer.warmup": warmup(steps),
+    }
+    if continued:
+        values["optimizer.base_lr"] = 1.125e-3
+    else:
+        # A step changes a layer's output in proportion to its width, so a narrow model needs larger ones.
+        values["optimizer.base_lr"] = 4e-3 * float(np.clip(384 / model.width, 1, 3))
+        values |= {"optimizer.layer_decay": between(1, 0.9), "optimizer.patch_lr": between(1, 0.2)}
+    if model.image_size < SMALL_IMAGE:
+        values |= {
+            "crops.global_area": (0.4, 1.0),
+            "crops.local_count": 2,
+            "crops.local_size": math.ceil(model.image_size / model.patch_size / 2) * model.patch_size,
+            "crops.local_area": (0.15, 0.5),
+            "crops.blur": (0.0, 0.0, 0.0),
+        }
+        if continued:  # trained weights need no hard views to get started, and would unlearn an object's size
+            values |= {
+                "crops.global_area": (0.7, 1.0),
+                "crops.local_area": (0.3, 0.45),
+                "augment.aspect": (0.95, 1.05),
+                "augment.contrast": 0.15,
+                "augment.shift": 0.2,
+            }
+    return values

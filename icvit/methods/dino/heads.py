@@ -7,24 +7,19 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from icvit.compiler import compilable
-from icvit.errors import require
 from icvit.hardware import widen
 from icvit.models.vit import init_linear_layers
+from icvit.ranges import Several, Share
 
 
 @dataclass
 class HeadConfig:
-    prototypes: int = 65536  # the classes that student and teacher sort tokens into
-    hidden: int = 2048  # width of the head's MLP
-    bottleneck: int = 256  # width of its output, and of a prototype
+    prototypes: Several = 65536  # the classes that student and teacher sort tokens into
+    hidden: Several = 2048  # width of the head's MLP
+    bottleneck: Several = 256  # width of its output, and of a prototype
     shared: bool = True  # one head for cls and patch tokens, or one each
     learn_gain: bool = True  # with a fixed gain the logits are cosines
-    freeze: float = 0.01  # share of the run during which the prototypes stay fixed
-
-    def __post_init__(self) -> None:
-        for key in ("prototypes", "hidden", "bottleneck"):
-            require(getattr(self, key) >= 2, f"head.{key} must be at least 2, got {getattr(self, key)}.")
-        require(0 <= self.freeze <= 1, f"head.freeze is a share of the run, from 0 to 1; got {self.freeze}.")
+    freeze: Share = 0.01  # share of the run during which the prototypes stay fixed
 
     def weights(self, width: int) -> int:
         """Of its matrices, on a backbone of this width."""

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from icvit.errors import require
+from icvit.ranges import Count, PositiveShare
 
 MAX_LOG_ASPECT = math.log(1 / 0.3)
 MAX_FAILURES = 10
@@ -14,22 +15,20 @@ MAX_FAILURES = 10
 
 @dataclass
 class MaskConfig:
-    share: float = 0.5  # of the global crops get a mask
+    share: PositiveShare = 0.5  # of the global crops get a mask
     ratio: tuple[float, float] = (0.1, 0.5)  # of a masked crop's patches are hidden
-    min_block: int = 4  # patches in a rectangle
-    max_block: float = 0.5  # share of a crop's patches in one rectangle
+    min_block: Count = 4  # patches in a rectangle
+    max_block: PositiveShare = 0.5  # share of a crop's patches in one rectangle
 
     def __post_init__(self) -> None:
-        require(0 < self.share <= 1, f"masks.share must be above 0 and at most 1, got {self.share}.")
         require(0 <= self.ratio[0] <= self.ratio[1] <= 1, f"masks.ratio must be [low, high] in 0 to 1: {self.ratio}.")
-        require(self.min_block >= 1 and 0 < self.max_block <= 1, "masks.min_block and max_block must be positive.")
 
     def bin_edges(self, crops: int, patches: int) -> np.ndarray:
-        """Each masked crop draws its count from its own bin, which bounds a group's total tightly."""
+        """Each masked crop draws its count from its own bin, which bounds a sub-batch's total tightly."""
         return np.linspace(*self.ratio, max(1, int(self.share * crops)) + 1) * patches
 
     def bound(self, crops: int, patches: int) -> int:
-        """The most patches that can be hidden in a group of `crops`."""
+        """The most patches that can be hidden in a sub-batch of `crops`."""
         return max(1, int(self.bin_edges(crops, patches)[1:].astype(int).sum()))
 
 

@@ -13,8 +13,8 @@ from icvit.data.augment.canvas import render_batch
 from icvit.data.augment.views import Views
 from icvit.hardware import matmul_dtype
 from icvit.methods.dino import collapse
-from icvit.methods.dino.batches import GLOBAL_CROPS, Masks, MultiCropBatch
-from icvit.methods.dino.config import PretrainConfig
+from icvit.methods.dino.batches import Masks, MultiCropBatch
+from icvit.methods.dino.config import GLOBAL_CROPS, PretrainConfig
 from icvit.methods.dino.heads import HeadConfig, ProjectionHead
 from icvit.methods.dino.koleo import koleo
 from icvit.methods.dino.prototypes import Targets, cross_entropy, mean_logits, sinkhorn_bias
@@ -44,7 +44,7 @@ class Crops(NamedTuple):
 
 
 class DistillationBatch(NamedTuple):
-    """A micro-batch, with what the teacher made of it."""
+    """A micro-batch, with the teacher's targets."""
 
     crops: Crops
     rows: Rows
@@ -123,8 +123,8 @@ class Distillation(Objective):
         features = self._split(backbone(crops.whole, hidden, crops.whole_kept, batch.rows.wanted), batch.rows)
         losses = {}
         if config.loss.koleo:
-            groups = rearrange(features["cls"], "(g n) v d -> v g n d", n=config.group_size)
-            losses["koleo"] = koleo(groups).mean(dim=1).sum()
+            sub_batches = rearrange(features["cls"], "(g n) v d -> v g n d", n=config.group_size)
+            losses["koleo"] = koleo(sub_batches).mean(dim=1).sum()
         if crops.local is not None:
             local = backbone(crops.local, kept=crops.local_kept, wanted=1)
             local = rearrange(local, "(b v) 1 1 d -> b v d", v=config.crops.local_count)

@@ -1,7 +1,7 @@
 """Finetuning batches: labelled images, split by source, with the draws of channel sampling and masking.
 
 What all images of a source share in a step (its channels, its kind of mask) is drawn from the step's number. What
-differs between images is drawn within their group. Neither depends on how the batch is split over processes.
+differs between images is drawn within their sub-batch. Neither depends on how the batch is split over processes.
 """
 
 import itertools
@@ -9,68 +9,25 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from icvit.data.augment.canvas import Oversized, pad_and_stack
-from icvit.data.augment.distortions import DistortConfig, Distortions, draw_distortions
+from icvit.data.augment.distortions import Distortions, draw_distortions
 from icvit.data.augment.drop_path import draw_factors
-from icvit.data.augment.mixing import MixConfig, Mixes, draw_mixes
-from icvit.data.augment.views import AugmentConfig, Views, draw_views
+from icvit.data.augment.mixing import Mixes, draw_mixes
+from icvit.data.augment.views import Views, draw_views
 from icvit.data.images import fit_square
-from icvit.data.labels import TrainLabels
 from icvit.data.loader import TrainingSamples, concatenate
 from icvit.data.order import SampleAddress, Stream, generator
 from icvit.distributed import BatchLayout
-from icvit.errors import require
+from icvit.methods.supervised.config import FinetuneConfig
+from icvit.targets.train_labels import TrainLabels
 
 LEVEL_DROPOUT = 0.3
-
-
-@dataclass
-class SamplingConfig:
-    # hcs: a uniform count of channels, then a uniform subset. dcs: as many, preferring unlike channels.
-    kind: Literal["none", "hcs", "dcs"] = "hcs"
-    temperature: float = 0.1  # of dcs; a large one gives hcs
-
-    def __post_init__(self) -> None:
-        require(self.temperature > 0, f"sampling.temperature must be above 0, got {self.temperature}.")
-
-
-@dataclass
-class MaskingConfig:
-    """ChaMAEViT's dynamic channel-patch masking. A step hides patches, or whole channels, or else both."""
-
-    enabled: bool = False  # hide part of each training image from the encoder
-    patch_chance: float = 0.5  # that a step hides only patches
-    channel_chance: float = 0.5  # that it hides only whole channels
-    ratio: float = 0.75  # of a channel's patches are hidden
-    shared: bool = False  # all channels of an image hide the same positions
-
-    def __post_init__(self) -> None:
-        require(0 <= self.ratio < 1, f"masking.ratio must be at least 0 and below 1, got {self.ratio}.")
-        require(
-            min(self.patch_chance, self.channel_chance) >= 0 and self.patch_chance + self.channel_chance <= 1,
-            "masking.patch_chance and masking.channel_chance cannot be negative, or add up to more than 1.",
-        )
-
-
-@dataclass
-class ViewConfig(AugmentConfig):
-    """By default: flips and quarter turns of the image, at the scale and intensity that evaluation sees."""
-
-    area: tuple[float, float] = (1.0, 1.0)  # in a crop; smaller ones blur texture and hide an object's size
-    area_of: Literal["square", "image"] = "square"  # with data.fit=crop: the largest square, or the whole image
-    aspect: tuple[float, float] = (1.0, 1.0)
-    blur: float = 0.0  # chance
-    jitter: float = 0.0
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        require(0 < self.area[0] <= self.area[1] <= 1, f"augment.area must be [low, high] within 0 to 1: {self.area}.")
 
 
 class DiverseDraw(NamedTuple):
@@ -116,37 +73,35 @@ class SupervisedBatches:
     samples: TrainingSamples
     labels: Sequence[TrainLabels]
     layout: BatchLayout
-    sampling: SamplingConfig
-    masking: MaskingConfig
-    augment: ViewConfig
-    distort: DistortConfig
-    mix: MixConfig
-    image_size: int
-    patches: int
+    config: FinetuneConfig
     drop_rates: list[float]
-    sum_sources: bool  # the loss is the sum of the sources' means, and not one mean
-    pad: bool  # an image that is not square becomes one, as in evaluation
-    optional_levels: bool  # some images come without their levels, so that the model can do without
+
+    def __post_init__(self) -> None:
+        self.image_size = self.config.model.image_size
+        self.patches = (self.image_size // self.config.model.patch_size) ** 2
 
     def __call__(self, step: int) -> list[list[SourceBatch]]:
         size = self.layout.batch_size
         totals = Counter(sample.source for sample in self.samples.order.between(step * size, (step + 1) * size))
         plans = {source: self.plan(step, source) for source in totals}
         micro_batches = self.layout.processes * self.layout.accumulate
-        weights = {source: micro_batches / (total if self.sum_sources else size) for source, total in totals.items()}
-        return [self._micro_batch(groups, plans, weights) for groups in self.layout.groups(step)]
+        weights = {
+            source: micro_batches / (total if self.config.loss.sources == "sum" else size)
+            for source, total in totals.items()
+        }
+        return [self._micro_batch(sub_batches, plans, weights) for sub_batches in self.layout.sub_batches(step)]
 
     def plan(self, step: int, source: int) -> Plan:
         rng = generator(self.samples.seed, Stream.STEP, step, source)
         available = len(self.samples.sources[source].channel_names)
-        count = available if self.sampling.kind == "none" else int(rng.integers(1, available + 1))
+        count = available if self.config.sampling.kind == "none" else int(rng.integers(1, available + 1))
         channels, diverse = np.sort(rng.permutation(available)[:count]), None
-        if self.sampling.kind == "dcs":
+        if self.config.sampling.kind == "dcs":
             channels = np.arange(available)
             diverse = DiverseDraw(
                 torch.tensor([rng.integers(available)]), count, torch.from_numpy(rng.gumbel(size=available))
             )
-        masking, shown, patches = self.masking, np.arange(count), self.patches
+        masking, shown, patches = self.config.masking, np.arange(count), self.patches
         if masking.enabled:
             draw = rng.random()
             if not masking.patch_chance <= draw < masking.patch_chance + masking.channel_chance:
@@ -155,11 +110,11 @@ class SupervisedBatches:
                 shown = np.sort(rng.permutation(count)[rng.integers(count) :])
         return Plan(channels, diverse, shown, patches, len(shown) < count or patches < self.patches)
 
-    def _micro_batch(self, groups: range, plans: dict[int, Plan], weights: dict[int, float]) -> list[SourceBatch]:
+    def _micro_batch(self, sub_batches: range, plans: dict[int, Plan], weights: dict[int, float]) -> list[SourceBatch]:
         images: dict[int, list[np.ndarray]] = defaultdict(list)
         drawn = defaultdict(list)
-        for number in groups:
-            samples, rng = self.samples.group(number)
+        for number in sub_batches:
+            samples, rng = self.samples.sub_batch(number)
             for source, same in itertools.groupby(sorted(samples), key=lambda sample: sample.source):
                 planes, parameters = self._draw(rng, list(same), plans[source])
                 images[source] += planes
@@ -176,16 +131,16 @@ class SupervisedBatches:
     def _draw(
         self, rng: np.random.Generator, samples: list[SampleAddress], plan: Plan
     ) -> tuple[Sequence[np.ndarray], tuple[Tensor, Tensor, Views, Distortions, Tensor, Tensor, Mixes]]:
-        """The planes of one source's samples in a group, and the last seven fields of their `SourceBatch`."""
+        """The planes of one source's samples in a sub-batch, and the last seven fields of their `SourceBatch`."""
         read = (self.samples.read(sample, plan.channels.tolist(), self.image_size) for sample in samples)
         planes, scaled = zip(*((self._padded(image), scaled) for image, scaled in read), strict=True)
         zeros, _, levels = map(np.stack, zip(*scaled, strict=True))
-        if self.optional_levels:
+        if self.config.chooses_levels:
             levels *= rng.random((len(samples), 1, 1)) >= LEVEL_DROPOUT
         sizes = np.array([image.shape[1:] for image in planes])
         positions = np.broadcast_to(np.arange(self.patches), (len(samples), 1, self.patches))
         if plan.shown_patches < self.patches:
-            keys = rng.random((len(samples), 1 if self.masking.shared else len(plan.shown), self.patches))
+            keys = rng.random((len(samples), 1 if self.config.masking.shared else len(plan.shown), self.patches))
             positions = np.sort(keys.argsort()[..., : plan.shown_patches])
         return planes, (
             torch.from_numpy(levels),
@@ -194,20 +149,20 @@ class SupervisedBatches:
                 rng,
                 sizes,
                 zeros,
-                self.augment.area,
-                [self.augment.blur],
-                self.augment,
-                self.augment.area_of == "square",
+                self.config.augment.area,
+                [self.config.augment.blur],
+                self.config.augment,
+                self.config.augment.area_of == "square",
             ),
-            draw_distortions(rng, zeros, self.image_size, self.distort),
+            draw_distortions(rng, zeros, self.image_size, self.config.distort),
             draw_factors(rng, len(samples), self.drop_rates),
             torch.tensor(positions),
-            draw_mixes(rng, len(samples), self.image_size, self.mix),
+            draw_mixes(rng, len(samples), self.image_size, self.config.mix),
         )
 
     def _padded(self, image: np.ndarray) -> np.ndarray:
         """No larger than the smallest crop needs, so that a long strip does not become a huge square."""
-        if not self.pad or image.shape[1] == image.shape[2]:
+        if self.config.data.fit != "pad" or image.shape[1] == image.shape[2]:
             return image
-        side = round(self.image_size / math.sqrt(self.augment.area[0]))
+        side = round(self.image_size / math.sqrt(self.config.augment.area[0]))
         return fit_square(torch.from_numpy(image)[None], side, "pad", "bicubic")[0].numpy()

@@ -5,41 +5,75 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
+import numpy as np
+
 from icvit.data.augment.distortions import DistortConfig
 from icvit.data.augment.mixing import MixConfig
-from icvit.data.loader import DataConfig
+from icvit.data.augment.views import AugmentConfig
 from icvit.data.shards import Source
 from icvit.errors import require
-from icvit.methods.supervised.batches import MaskingConfig, SamplingConfig, ViewConfig
+from icvit.methods.adaptive import Values, warmup
+from icvit.methods.config import MethodConfig
 from icvit.models.channel_vit import ChannelViTConfig
-from icvit.models.config import ViTConfig
-from icvit.training.config import OptimizerConfig, TrainingConfig
+from icvit.models.lora import LoraConfig
+from icvit.ranges import Areas, BelowOne, Count, Interval, NonNegative, Positive, Share
+from icvit.training.config import OptimizerConfig
 from icvit.training.footprint import Footprint
 
 MAX_VALIDATIONS = 100
 
+LEAST_FINETUNING_STEPS = 2_500  # a few hundred images are far from learned after the default epochs
+LEAST_MIXED_PASSES = 75  # over the train rows; mixing slows learning, and pays only where rows get learned by heart
+
+
+@dataclass
+class SamplingConfig:
+    # hcs: a uniform count of channels, then a uniform subset. dcs: as many, preferring unlike channels.
+    kind: Literal["none", "hcs", "dcs"] = "hcs"
+    temperature: Positive = 0.1  # of dcs; a large one gives hcs
+
+
+@dataclass
+class MaskingConfig:
+    """ChaMAEViT's dynamic channel-patch masking. A step hides patches, or whole channels, or else both."""
+
+    enabled: bool = False  # hide part of each training image from the encoder
+    patch_chance: float = 0.5  # that a step hides only patches
+    channel_chance: float = 0.5  # that it hides only whole channels
+    ratio: BelowOne = 0.75  # of a channel's patches are hidden
+    shared: bool = False  # all channels of an image hide the same positions
+
+    def __post_init__(self) -> None:
+        require(
+            min(self.patch_chance, self.channel_chance) >= 0 and self.patch_chance + self.channel_chance <= 1,
+            "masking.patch_chance and masking.channel_chance cannot be negative, or add up to more than 1.",
+        )
+
+
+@dataclass
+class ViewConfig(AugmentConfig):
+    """By default: flips and quarter turns of the image, at the scale and intensity that evaluation sees."""
+
+    area: Areas = (1.0, 1.0)  # in a crop; smaller ones blur texture and hide an object's size
+    area_of: Literal["square", "image"] = "square"  # with data.fit=crop: the largest square, or the whole image
+    aspect: Interval = (1.0, 1.0)
+    blur: Share = 0.0  # chance
+    jitter: Share = 0.0
+
 
 @dataclass
 class LossConfig:
-    task: float = 1.0  # these four weigh the terms of the loss
-    reconstruction: float = 0.0  # needs masking
-    token_diversity: float = 0.0  # DiChaViT's TDL, which pushes patch tokens apart
-    channel_diversity: float = 0.0  # DiChaViT's CDL, which draws channel embeddings to their anchors
-    fourier_share: float = 0.01  # of the reconstruction loss
+    task: Positive = 1.0  # these four weigh the terms of the loss
+    reconstruction: NonNegative = 0.0  # needs masking
+    token_diversity: NonNegative = 0.0  # DiChaViT's TDL, which pushes patch tokens apart
+    channel_diversity: NonNegative = 0.0  # DiChaViT's CDL, which draws channel embeddings to their anchors
+    fourier_share: Share = 0.01  # of the reconstruction loss
     token_pairs: tuple[float, float] = (0.5, 2.0)  # weights of pairs from one channel, and from two
-    anchor_temperature: float = 0.07  # of channel_diversity
+    anchor_temperature: Positive = 0.07  # of channel_diversity
     anchors: Literal["sampled", "all"] = "sampled"  # the channels whose anchors compete
     sources: Literal["mean", "sum"] = "mean"  # one mean over the batch, or the sum of each source's mean
     balance: bool = False  # weigh classes by the inverse of their frequency
-    label_smoothing: float = 0.0  # the share of a target that is spread over all classes
-
-    def __post_init__(self) -> None:
-        require(self.task > 0, f"loss.task must be above 0, got {self.task}.")
-        for key in ("reconstruction", "token_diversity", "channel_diversity"):
-            require(getattr(self, key) >= 0, f"loss.{key} cannot be negative, got {getattr(self, key)}.")
-        for key in ("fourier_share", "label_smoothing"):
-            require(0 <= getattr(self, key) <= 1, f"loss.{key} must be from 0 to 1, got {getattr(self, key)}.")
-        require(self.anchor_temperature > 0, "loss.anchor_temperature must be above 0.")
+    label_smoothing: Share = 0.0  # the share of a target that is spread over all classes
 
 
 def _optimizer() -> OptimizerConfig:
@@ -55,21 +89,21 @@ def _optimizer() -> OptimizerConfig:
 
 
 @dataclass
-class FinetuneConfig(ChannelViTConfig, TrainingConfig):
+class FinetuneConfig(ChannelViTConfig, MethodConfig):
     section = "finetune"
 
-    epochs: float | None = 50  # unless this or steps is given, adapt makes it at least 2,500 steps
-    batch_size: int = 32
+    method: str = "supervised"
+    epochs: NonNegative | None = 50  # unless this or steps is given, adapt makes it at least 2,500 steps
+    batch_size: Count = 32
     optimizer: OptimizerConfig = field(default_factory=_optimizer)
-    model: ViTConfig = field(default_factory=ViTConfig)
-    drop_path: float = 0.1  # in the last block; it rises from 0
+    drop_path: BelowOne = 0.1  # in the last block; it rises from 0
     freeze_backbone: bool = False  # train only what the weights did not bring
-    keep: Literal["best", "last"] = "best"  # the weights that a run stands for: those of its best validation score
+    lora: LoraConfig = field(default_factory=LoraConfig)
+    keep: Literal["best", "last"] = "best"  # the checkpoint used for export: the one with the best validation score
     best_by: Literal["accuracy", "macro_f1"] = "accuracy"  # with several labels an image: mean average precision
     sampling: SamplingConfig = field(default_factory=SamplingConfig)
     masking: MaskingConfig = field(default_factory=MaskingConfig)
     loss: LossConfig = field(default_factory=LossConfig)
-    data: DataConfig = field(default_factory=DataConfig)
     augment: ViewConfig = field(default_factory=ViewConfig)
     distort: DistortConfig = field(default_factory=DistortConfig)
     mix: MixConfig = field(default_factory=MixConfig)
@@ -77,7 +111,6 @@ class FinetuneConfig(ChannelViTConfig, TrainingConfig):
     def __post_init__(self) -> None:
         super().__post_init__()
         loss, pooling = self.loss, self.pooling
-        require(0 <= self.drop_path < 1, f"drop_path must be at least 0 and below 1, got {self.drop_path}.")
         require(self.masking.enabled or not loss.reconstruction, "loss.reconstruction needs masking.enabled=true.")
         require(
             self.keep == "last" or self.eval_every != 0, "keep=best needs validation. With eval_every=0, use keep=last."
@@ -102,6 +135,11 @@ class FinetuneConfig(ChannelViTConfig, TrainingConfig):
         if self.encoder.dsa:
             self.encoder.layers = self.encoder.crossing_layers(self.model.depth)
 
+    @property
+    def chooses_levels(self) -> bool:
+        """Brightness is the label in some sets and a field's gain in others. Validation accuracy tells which."""
+        return self.keep == "best" and self.data.normalize == "levels" and not self.classifier.target
+
     def architecture(self) -> ChannelViTConfig:
         return ChannelViTConfig(self.encoder, self.pooling, self.classifier)
 
@@ -121,3 +159,13 @@ class FinetuneConfig(ChannelViTConfig, TrainingConfig):
         return 3 * (
             channels * self.model.flop(patches) if self.encoder.dsa else self.model.flop(int(channels * patches))
         )
+
+
+def adaptive_defaults(config: FinetuneConfig, rows: int, pretrained: bool) -> Values:
+    passes = (config.steps or 0) * config.batch_size / rows
+    return {
+        "mix.strength": 0.3 if passes >= LEAST_MIXED_PASSES else 0.0,
+        "optimizer.base_lr": round(float(np.interp(config.model.width, [128, 384], [3e-3, 4e-4])), 5),
+        "optimizer.layer_decay": 0.9 if pretrained else 1.0,
+        "optimizer.warmup": warmup(max(1, config.steps or 0)),
+    }

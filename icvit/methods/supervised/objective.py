@@ -10,16 +10,18 @@ from torch import Tensor, nn
 from icvit.data.augment.canvas import render_batch
 from icvit.data.augment.distortions import distort
 from icvit.data.augment.mixing import mix
-from icvit.data.labels import TrainLabels
 from icvit.methods.layer_decay import backbone_rule
 from icvit.methods.supervised.batches import SourceBatch
 from icvit.methods.supervised.config import FinetuneConfig
 from icvit.methods.supervised.decoder import Decoder
 from icvit.methods.supervised.diversity import diverse_channels, token_diversity
 from icvit.methods.supervised.reconstruction import reconstruction
+from icvit.models import lora
 from icvit.models.channel_vit import ChannelViT, Visible
 from icvit.models.classifier import proxy_logits
 from icvit.models.vit import patchify
+from icvit.targets.base import Target
+from icvit.targets.train_labels import TrainLabels
 from icvit.training.objective import Objective, ParameterRule
 
 TERMS = ("task", "reconstruction", "token_diversity", "channel_diversity")
@@ -32,29 +34,31 @@ class SupervisedObjective(Objective):
     best_score: Tensor
 
     def __init__(
-        self, config: FinetuneConfig, model: ChannelViT, labels: Sequence[TrainLabels], new: Sequence[str]
+        self,
+        config: FinetuneConfig,
+        model: ChannelViT,
+        target: Target,
+        labels: Sequence[TrainLabels],
+        new: Sequence[str],
     ) -> None:
         """`new` names the model's parameters that no pretrained weights filled."""
         super().__init__()
-        self.config, self.model, self.new = config, model, set(new)
+        self.config, self.model, self.target, self.new = config, model, target, set(new)
         for name, parameter in model.named_parameters():
-            if config.freeze_backbone and name not in self.new:
+            if (config.freeze_backbone or config.lora.rank) and name not in self.new:
                 parameter.requires_grad_(False)
+        lora.add_adapters(model.backbone.blocks, config.lora)
         self.decoder = Decoder(config.model) if config.loss.reconstruction else None
         if config.loss.channel_diversity:
             anchors = torch.randn_like(model.channel_embed) / 8
             self.anchors = nn.Parameter(nn.init.orthogonal_(anchors) if config.loss.anchors == "all" else anchors)
         ids = [torch.tensor(list(source.values())) for source in model.channel_ids]
         self.register_buffer("ids", nn.utils.rnn.pad_sequence(ids, batch_first=True), persistent=False)
-        weights = torch.cat([torch.from_numpy(source.balancing_weights()) for source in labels]).float()
+        weights = torch.cat([torch.from_numpy(source.balancing_weights) for source in labels]).float()
         self.register_buffer("class_weights", weights if config.loss.balance else torch.ones_like(weights), False)
         # The best weights so far are part of the objective, and so of every checkpoint: a resumed run still has them.
         self.best = copy.deepcopy(model).requires_grad_(False) if config.keep == "best" else None
-        self.register_buffer("best_score", torch.tensor(-1.0))
-
-    @property
-    def weights_prefix(self) -> str:
-        return "task.model." if self.best is None else "task.best."
+        self.register_buffer("best_score", torch.tensor(torch.finfo().min))  # checkpoints must be finite
 
     def keep_if_best(self, score: float, levels: bool) -> bool:
         """A tie goes to the later weights, which have trained longer. Without `levels`, the kept ones ignore those."""
@@ -110,9 +114,8 @@ class SupervisedObjective(Objective):
     def _inputs(self, batch: SourceBatch) -> tuple[Tensor, Tensor, Tensor]:
         """The augmented images of the sampled channels, their levels, and those channels' ids."""
         levels = batch.levels.to(self.class_weights.dtype)
-        images = render_batch(batch.planes, batch.oversized, batch.views, self.config.model.image_size, levels.dtype)[
-            :, 0
-        ]
+        size = self.config.model.image_size
+        images = render_batch(batch.planes, batch.oversized, batch.views, size, levels.dtype)[:, 0]
         images, ids = distort(images, batch.distortions, self.config.distort), self.ids[batch.source, batch.channels]
         if self.config.mix.strength:
             images = mix(images, batch.mixes)
@@ -132,16 +135,9 @@ class SupervisedObjective(Objective):
     def _label_losses(self, logits: Tensor, targets: Tensor, source: int) -> Tensor:
         """(b,)."""
         own, smoothing = self.model.class_slices[source], self.config.loss.label_smoothing
-        if self.config.classifier.multi_label:
-            goals, weights = targets.to(logits.dtype) * (1 - smoothing) + smoothing / 2, self.class_weights[own]
-            each = F.binary_cross_entropy_with_logits(logits[:, own], goals, pos_weight=weights, reduction="none")
-            return each.mean(dim=1)
-        weights = self.class_weights[own][targets]
         if self.config.classifier.kind == "proxy":  # the proxies of all sources compete, as in the CHAMMI recipes
-            targets = targets + own.start
-        else:
-            logits = logits[:, own]
-        return weights * F.cross_entropy(logits, targets, reduction="none", label_smoothing=smoothing)
+            return self.target.losses(logits, targets + own.start, self.class_weights, smoothing)
+        return self.target.losses(logits[:, own], targets, self.class_weights[own], smoothing)
 
     def _channel_diversity(self, ids: Tensor) -> Tensor:
         """DiChaViT's CDL: the proxy loss, with channel embeddings as samples and their anchors as classes."""

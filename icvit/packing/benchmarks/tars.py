@@ -15,8 +15,8 @@ from icvit.errors import require
 from icvit.packing import limits
 from icvit.packing.entries import Entry
 from icvit.packing.listings.folders import natural_order
-from icvit.packing.origins import IMAGE_SUFFIXES, File, blaming
-from icvit.packing.readers.base import Raster
+from icvit.packing.origins import File, blaming
+from icvit.packing.readers.base import Raster, image_suffixes
 from icvit.packing.splits import split_named
 
 MAX_TEXT_BYTES = 2**20
@@ -86,7 +86,7 @@ def _samples(tar: Path) -> dict[str, dict[str, Member]]:
 
 
 def _entry(tar: str, key: str, members: dict[str, Member]) -> Entry:
-    images = sorted((name for name in members if f".{name.lower()}".endswith(IMAGE_SUFFIXES)), key=natural_order)
+    images = sorted((name for name in members if f".{name.lower()}".endswith(image_suffixes())), key=natural_order)
     about = json.loads(members["json"].read(MAX_TEXT_BYTES)) if "json" in members else {}
     cells = {name: _text(value) for name, value in about.items()} if isinstance(about, dict) else {}
     label = members["cls"].read(MAX_TEXT_BYTES).decode().strip() if "cls" in members else cells.pop("label", None)

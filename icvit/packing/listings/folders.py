@@ -15,8 +15,9 @@ from icvit.errors import UserError, require
 from icvit.packing.entries import Entry
 from icvit.packing.listings.likeness import seem_channels
 from icvit.packing.listings.patterns import captured_columns, compile_pattern, group_files, likely_readings
-from icvit.packing.origins import IMAGE_SUFFIXES, File, blaming
+from icvit.packing.origins import File, blaming
 from icvit.packing.readers import ome_zarr
+from icvit.packing.readers.base import image_suffixes
 from icvit.packing.splits import split_named
 
 HIDDEN = re.compile(r"\.|(__MACOSX|@eaDir|\$RECYCLE\.BIN)$")
@@ -44,9 +45,10 @@ def list_folder(folder: Path, pattern: str | None = None) -> list[Entry]:
 
 def _image_paths(folder: Path) -> list[str]:
     paths = sorted(_walk(folder, "", frozenset()), key=natural_order)
+    unread = tuple(set(OTHER_FORMATS) - set(image_suffixes()))
     paths = _passing_over(paths, THUMBNAIL.search, "thumbnails")
-    paths = _passing_over(paths, lambda path: path.lower().endswith(OTHER_FORMATS), "files in other formats")
-    require(paths, f"{folder} holds no images. icvit reads {', '.join(IMAGE_SUFFIXES)} and OME-Zarr.")
+    paths = _passing_over(paths, lambda path: path.lower().endswith(unread), "files in other formats")
+    require(paths, f"{folder} holds no images. icvit reads {', '.join(image_suffixes())} and OME-Zarr.")
     for path in paths:
         require(not re.search("[\ud800-\udfff]", path), f"The name {path!a} in {folder} is not UTF-8. Rename it.")
     return paths
@@ -69,7 +71,7 @@ def _walk(folder: Path, prefix: str, above: frozenset[Path]) -> Iterator[str]:
                 continue
             if child.is_dir() and not ome_zarr.is_zarr(folder / child.name):
                 yield from _walk(folder / child.name, f"{prefix}{child.name}/", above | {real})
-            elif child.is_dir() or child.name.lower().endswith(IMAGE_SUFFIXES + OTHER_FORMATS):
+            elif child.is_dir() or child.name.lower().endswith(image_suffixes() + OTHER_FORMATS):
                 yield prefix + child.name
 
 
@@ -79,7 +81,7 @@ def natural_order(text: str) -> list[str | int]:
 
 
 def _entries_of(folder: Path, path: str) -> Iterator[Entry]:
-    if path.lower().endswith(IMAGE_SUFFIXES) or not (folder / path).is_dir():
+    if path.lower().endswith(image_suffixes()) or not (folder / path).is_dir():
         yield Entry(path, (File(f"{folder}/{path}"),))
         return
     with blaming(folder / path):

@@ -1,27 +1,34 @@
 """Uncompressed arrays: npy files, and the pixels of plain TIFFs."""
 
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
 
 from icvit.errors import require
-from icvit.packing.readers.base import Raster, Selection
+from icvit.packing.readers.base import Raster, Reader, Selection
 
 MAPPED_BYTES = 2**24
 
 
-def open_npy(path: Path) -> list[Raster]:
-    array = np.load(path, mmap_mode="r", allow_pickle=False)
-    shape, dtype, offset = array.shape, array.dtype, array.offset
-    column_major = not array.flags.c_contiguous
+class Npy(Reader):
+    name = "npy"
+    suffixes, signatures = (".npy",), (b"\x93NUMPY",)
 
-    def read(selection: Selection) -> np.ndarray:
-        if column_major:
-            return read_uncompressed(path, offset, shape[::-1], dtype, selection[::-1]).T
-        return read_uncompressed(path, offset, shape, dtype, selection)
+    @contextmanager
+    def open(self, path: Path) -> Iterator[list[Raster]]:
+        array = np.load(path, mmap_mode="r", allow_pickle=False)
+        shape, dtype, offset = array.shape, array.dtype, array.offset
+        column_major = not array.flags.c_contiguous
 
-    return [Raster("YX" if len(shape) == 2 else "Q" * len(shape), shape, dtype, read)]
+        def read(selection: Selection) -> np.ndarray:
+            if column_major:
+                return read_uncompressed(path, offset, shape[::-1], dtype, selection[::-1]).T
+            return read_uncompressed(path, offset, shape, dtype, selection)
+
+        yield [Raster("YX" if len(shape) == 2 else "Q" * len(shape), shape, dtype, read)]
 
 
 def read_uncompressed(

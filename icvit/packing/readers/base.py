@@ -1,11 +1,15 @@
-"""What every file format is opened as."""
+"""The interface of an image format, and the arrays that it opens."""
 
 import math
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
 
 import numpy as np
 
+from icvit import plugins
 from icvit.errors import require
 from icvit.packing import limits
 
@@ -23,6 +27,34 @@ class Raster:
     channels: tuple[str, ...] = ()
     nodata: float | None = None
     part: str = ""  # tells apart the images of one file
+
+
+class Reader:
+    """An image format."""
+
+    name: str
+    suffixes: tuple[str, ...] = ()  # of the files in a folder that are listed
+    signatures: tuple[bytes, ...] = ()  # what its files begin with
+
+    def recognises(self, path: Path, head: bytes) -> bool:
+        """By the first bytes of a file, whatever its name. `head` is empty for a folder."""
+        return head.startswith(self.signatures)
+
+    def open(self, path: Path) -> AbstractContextManager[list[Raster]]:
+        """The images that the file holds, from its headers alone."""
+        raise NotImplementedError
+
+
+@cache
+def readers() -> list[Reader]:
+    """The user's come first, so that they can take over a kind of TIFF."""
+    found = plugins.implementations(Reader).values()
+    return [reader() for reader in sorted(found, key=lambda reader: reader.__module__.startswith("icvit."))]
+
+
+@cache
+def image_suffixes() -> tuple[str, ...]:
+    return tuple(suffix for reader in readers() for suffix in reader.suffixes)
 
 
 def check_decodable(shape: tuple[int, ...], dtype: np.dtype) -> None:

@@ -1,6 +1,8 @@
 """OME-Zarr images and plates, at full resolution."""
 
 import json
+from collections.abc import Iterator
+from contextlib import contextmanager
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -8,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from icvit.errors import require
-from icvit.packing.readers.base import Raster, check_decodable
+from icvit.packing.readers.base import Raster, Reader, check_decodable
 
 AXES = {"t": "T", "c": "C", "z": "Z", "y": "Y", "x": "X"}
 
@@ -32,8 +34,15 @@ def images_in(folder: Path) -> list[tuple[Path, str | None]]:
     return [(child, None) for child in sorted(series, key=lambda child: int(child.name))]
 
 
-def open_zarr(folder: Path) -> list[Raster]:
-    return [_raster(image, "/".join(image.relative_to(folder).parts)) for image, _ in images_in(folder)]
+class OmeZarr(Reader):
+    name = "OME-Zarr"
+
+    def recognises(self, path: Path, head: bytes) -> bool:
+        return not head and path.is_dir()
+
+    @contextmanager
+    def open(self, path: Path) -> Iterator[list[Raster]]:
+        yield [_raster(image, "/".join(image.relative_to(path).parts)) for image, _ in images_in(path)]
 
 
 def _raster(folder: Path, part: str) -> Raster:

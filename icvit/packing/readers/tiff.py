@@ -16,19 +16,23 @@ from tifffile import TiffFile, TiffPageSeries
 
 from icvit.errors import require
 from icvit.packing.readers.arrays import read_uncompressed
-from icvit.packing.readers.base import Raster, Selection, check_decodable
+from icvit.packing.readers.base import Raster, Reader, Selection, check_decodable
 
 GDAL_METADATA, GDAL_NODATA = 42112, 42113
 PREVIEWS = ("thumbnail", "label", "macro", "overview")  # what slide scanners add to a file
 LOST_PIXELS = re.compile(r"series|missing|corrupt|page offset|offset to first|failed to read|segments", re.IGNORECASE)
 
 
-@contextmanager
-def open_tiff(path: Path) -> Iterator[list[Raster]]:
-    with ExitStack() as stack:
-        with _refusing_damage():
-            rasters = _rasters(stack.enter_context(TiffFile(path)))
-        yield rasters
+class Tiff(Reader):
+    name = "TIFF"
+    suffixes, signatures = (".tif", ".tiff", ".btf", ".tf8"), (b"II", b"MM")
+
+    @contextmanager
+    def open(self, path: Path) -> Iterator[list[Raster]]:
+        with ExitStack() as stack:
+            with _refusing_damage():
+                rasters = _rasters(stack.enter_context(TiffFile(path)))
+            yield rasters
 
 
 def _rasters(file: TiffFile) -> list[Raster]:

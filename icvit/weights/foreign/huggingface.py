@@ -10,10 +10,10 @@ from icvit.errors import UserError, require
 from icvit.weights.description import Description
 from icvit.weights.foreign.backbone import Imported, Tensors, as_backbone
 from icvit.weights.foreign.checkpoints import backbone_in, read_tensors
+from icvit.weights.kinds import CONFIG, EXPORT_FILE
 from icvit.weights.sidecar import SIDECAR, read_json, read_sidecar
 
-CONFIG = "config.json"
-TENSOR_FILES = ("model.safetensors", "pytorch_model.bin")
+TENSOR_FILES = (EXPORT_FILE, "pytorch_model.bin")
 POSITION_RESIZE = {"dinov2": "exact", "dinov2_with_registers": "antialias", "vit": "exact"}  # by model_type
 
 # Their names for ours, on disk: outside the blocks, and within one.

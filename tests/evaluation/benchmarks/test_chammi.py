@@ -120,6 +120,7 @@ def test_a_missing_task_or_file_is_named(tmp_path):
         score_features(folder=folder)
 
 
+@pytest.mark.slow
 def test_two_processes_write_every_rows_features_once_and_in_order(pretrained, tmp_path):
     downloads.write_chammi(tmp_path / "CHAMMI")
     sources, out = shards(tmp_path / "CHAMMI", tmp_path / "data", format="chammi", workers=0), tmp_path / "out"

@@ -6,21 +6,21 @@ import numpy as np
 import pyarrow as pa
 import pytest
 import torch
-from icvit.commands.train import pretrain
-from icvit.inference.config import FeatureConfig
 from sklearn.metrics import confusion_matrix, precision_recall_fscore_support
 from support import MICRO, pack_arrays
 
 from icvit.cli import program
 from icvit.commands.evaluate import evaluate
 from icvit.commands.shards import shards
+from icvit.commands.train import pretrain
 from icvit.errors import UserError
 from icvit.evaluation.config import EvalConfig
 from icvit.evaluation.partitions import build_problem, few_shot
 from icvit.inference import features as feature_cache
+from icvit.inference.config import FeatureConfig
 from icvit.inference.encoder import Encoder
 from icvit.inference.opening import open_encoder
-from icvit.targets.details import detailed_scores
+from icvit.targets.classes import SingleLabel
 from icvit.weights.store import load_weights
 
 
@@ -87,7 +87,7 @@ def test_parts_of_the_cache_are_the_features_asked_for(pretrained, noisy, choice
 def test_details_agree_with_scikit_learn_and_the_binomial_interval():
     truth = torch.randint(1, 4, (2000,))
     predictions = truth.where(torch.rand(2000) < 0.6, torch.randint(4, (2000,)))
-    found = detailed_scores(predictions, truth, "abcd", pa.chunked_array([np.arange(2000)]), 0)
+    found = SingleLabel().details(predictions, truth, "abcd", pa.chunked_array([np.arange(2000)]), 0)
     assert found["confusion"] == confusion_matrix(truth, predictions).tolist()
     expected = np.transpose(precision_recall_fscore_support(truth, predictions, labels=[1, 2, 3]))
     np.testing.assert_allclose([list(found["per_class"][name].values()) for name in "bcd"], expected)
@@ -99,7 +99,7 @@ def test_details_agree_with_scikit_learn_and_the_binomial_interval():
 def test_copies_of_a_row_within_its_group_do_not_narrow_the_interval():
     truth, predictions, rows = torch.randint(2, (50,)), torch.randint(2, (50,)), np.arange(50)
     once, copied = (
-        detailed_scores(predictions[some], truth[some], "ab", pa.chunked_array([some]), 0)
+        SingleLabel().details(predictions[some], truth[some], "ab", pa.chunked_array([some]), 0)
         for some in (rows, rows.repeat(20))
     )
     assert copied["interval"] == pytest.approx(once["interval"]) and copied["resampled"] == "groups"

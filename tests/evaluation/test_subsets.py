@@ -4,14 +4,14 @@ import math
 import numpy as np
 import pytest
 import torch
-from icvit.commands.train import finetune, pretrain
 from support import BASICS, MICRO, MODEL
 from torch.utils.flop_counter import FlopCounterMode
 
 from icvit.commands.evaluate import evaluate
+from icvit.commands.train import finetune, pretrain
 from icvit.evaluation.config import KnnConfig
 from icvit.evaluation.knn import knn_predict
-from icvit.evaluation.knn_subsets import knn_on_subsets, logits_on_subsets
+from icvit.evaluation.knn_subsets import knn_on_subsets
 from icvit.evaluation.subsets import choose_subsets, summarize
 from icvit.models.channel_vit import ChannelViT, ChannelViTConfig, EncoderConfig
 from icvit.models.config import ViTConfig
@@ -36,7 +36,7 @@ def separately(model, images, ids, chosen):
 def test_shared_blocks_give_the_logits_of_separate_passes(layers, pooling):
     encoder = EncoderConfig(dsa=True, layers=layers, memory_tokens=2, alpha_per_source=True)
     (model, images, ids), chosen = channel_vit(encoder, pooling, registers=1), choose_subsets(3, 255, 0)
-    torch.testing.assert_close(logits_on_subsets(model, images, ids, 1, chosen), separately(model, images, ids, chosen))
+    torch.testing.assert_close(model.logits_on_subsets(images, ids, 1, chosen), separately(model, images, ids, chosen))
 
 
 @torch.no_grad()
@@ -44,7 +44,7 @@ def test_a_dcvit_does_its_first_blocks_once():
     model, images, ids = channel_vit(EncoderConfig(dsa=True), PoolingConfig("dag", hidden=4), depth=12)
     chosen = choose_subsets(3, 255, 0)
     with FlopCounterMode(display=False) as together:
-        logits_on_subsets(model, images, ids, 1, chosen)
+        model.logits_on_subsets(images, ids, 1, chosen)
     with FlopCounterMode(display=False) as apart:
         separately(model, images, ids, chosen)
     # 3 of 12 blocks see the 3 channels once, where the 7 subsets hold 12.
@@ -75,6 +75,7 @@ def test_the_summary_by_size_and_channel():
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "settings"),
     [("frozen", []), ("frozen", ["features.channels=mean"]), ("fused", []), ("dcvit", []), ("early-fusion", [])],
