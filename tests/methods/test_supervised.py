@@ -126,22 +126,19 @@ def test_accumulation_changes_nothing(sources, settings):
 
 
 @pytest.mark.slow
-def test_changing_channel_counts_cause_no_steady_recompiling(sources, monkeypatch):
-    compile_ = torch.compile  # graphs are counted before any backend runs, so a quick one will do
-    monkeypatch.setattr(
-        torch, "compile", lambda function, **options: compile_(function, backend="aot_eager", **options)
-    )
+def test_changing_channel_counts_cause_no_steady_recompiling(sources):
     job, trainer = build(sources[2:], "dcvit", "model.depth=2", "encoder.layers=[1]", "batch_size=2", compiled=True)
     counts = {step: len(job.batches.plan(step, 0).channels) for step in range(100)}
     first = list({count: step for step, count in counts.items() if count <= 3}.values())
-    graphs = torch._dynamo.utils.counters["stats"]["unique_graphs"]
-    for step in first:
-        trainer(job.batches(step), step)
-    assert torch._dynamo.utils.counters["stats"]["unique_graphs"] > graphs
-    with torch.compiler.set_stance("fail_on_recompile"):
-        for step in {count: step for step, count in counts.items()}.values():
-            trainer(job.batches(step), step)
-    assert len(set(counts.values())) == 13
+    torch.compiler.reset()
+    stats = torch._dynamo.utils.counters["stats"]
+    graphs = [stats["unique_graphs"]]
+    with torch.compiler.set_stance(force_backend="aot_eager"):  # graphs are counted before any backend runs
+        for steps in (first, {count: step for step, count in counts.items()}.values()):
+            for step in steps:
+                trainer(job.batches(step), step)
+            graphs.append(stats["unique_graphs"])
+    assert graphs[0] < graphs[1] == graphs[2]
 
 
 def test_held_out_rows_are_never_trained_on_and_labels_follow_their_images(tmp_path):

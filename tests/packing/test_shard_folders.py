@@ -155,7 +155,7 @@ def test_all_bad_files_are_reported_at_once_and_skipping_leaves_a_list(save, noi
     for reason in (
         "deep.tif: it has 3 channels",
         "wide.tif: it holds uint16",
-        "1.tif: it is not a",
+        "1.tif: it is in none of the formats",
         "cut.jpg: it is damaged",
     ):
         assert reason in str(error.value)
