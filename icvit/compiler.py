@@ -17,7 +17,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves
 from torch.utils._triton import has_triton
 
-from icvit.console import say, speaks, stderr
+from icvit.console import say_once, speaks, stderr
 from icvit.errors import require
 
 # On a GPU, compiling takes about a minute and saves a share of every step; below this many FLOP it does not repay.
@@ -37,13 +37,8 @@ def should_compile(setting: Literal["auto", "true", "false"], device: torch.devi
         return False
     if missing := _missing_tool(device):
         require(setting == "auto", f"compile=true needs {missing}. Install it, or use compile=auto.")
-        _say_once(f"Not compiling, as that needs {missing}. This job will be slower.")
+        say_once(f"Not compiling, as that needs {missing}. This job will be slower.")
     return not missing
-
-
-@functools.cache
-def _say_once(message: str) -> None:
-    say(message)
 
 
 def _missing_tool(device: torch.device) -> str | None:

@@ -1,5 +1,6 @@
 """Messages and progress, on stderr so that stdout holds results alone."""
 
+import functools
 import os
 import time
 from collections.abc import Callable, Iterator
@@ -25,6 +26,11 @@ def say(message: str) -> None:
     """Tell the user something, once however many processes run."""
     if speaks():
         stderr.print(message)
+
+
+@functools.cache
+def say_once(message: str) -> None:
+    say(message)
 
 
 @contextmanager

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from icvit import distributed, tensorfile
-from icvit.console import progress, say
+from icvit.console import progress, say_once
 from icvit.errors import UserError
 from icvit.files import cache_folder
 from icvit.inference.config import FeatureConfig
@@ -107,7 +107,8 @@ class Features:
         if distributed.all_sum(torch.tensor(int(features is None), device=self.encoder.device)) or features is None:
             features = self._compute(rows, every, advance)
             if distributed.rank() == 0 and not _save(path, features):
-                _warn_once(path.parent)
+                remedy = "Raise ICVIT_CACHE_GB, or move ICVIT_CACHE."
+                say_once(f"{path.parent} is full or read-only, so features are not kept. {remedy}")
         else:
             advance(len(rows))
         return features
@@ -154,8 +155,3 @@ def _save(path: Path, features: Tensor) -> bool:
     except (OSError, UserError):
         return False
     return room
-
-
-@cache
-def _warn_once(folder: Path) -> None:
-    say(f"{folder} is full or read-only, so features are not kept. Raise ICVIT_CACHE_GB, or move ICVIT_CACHE.")
