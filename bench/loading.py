@@ -23,18 +23,17 @@ SAMPLES, SOURCES, CHANNELS, SECONDS = 10_000_000, 75, 5, 25
 def rate(folder: Path) -> Result:
     """A worker's whole job for a ViT-S/16: read, check, decode and scale planes; draw crops, masks and paths."""
     from bench.inputs import images_and_shards
-    from icvit.commands.train import dry_run
-    from icvit.methods.dino.method import Dino
+    from icvit.commands.train import open_run
 
     makers = {}
     for channels in (3, 40):
         # Equally many bytes, or the smaller set would be read from the processor's cache.
         _, data = images_and_shards(folder / str(channels), 6000 // channels, (channels, 224, 224))
         for scaling in ("levels", "exposure", "dataset", "per-image"):
-            request = dry_run(
+            request = open_run(
                 "pretrain", "vit-s16", "batch_size=128", f"data.normalize={scaling}", data=data, out=folder / "run"
             )
-            job = Dino(request.config, request.sources, None, torch.device("cpu"))
+            job = request.build(torch.device("cpu"))
             makers[f"{channels} channels, {scaling}"] = job.batches
     seconds = {name: [] for name in makers}
     for step in range(20):
@@ -52,14 +51,13 @@ def large_planes(folder: Path) -> Result:
     """One worker's whole job, with its copy to shared memory; and as many workers as training has, up to the device."""
     from bench.inputs import images_and_shards
     from icvit import hardware
-    from icvit.commands.train import dry_run
+    from icvit.commands.train import open_run
     from icvit.data.loader import stream
-    from icvit.methods.dino.method import Dino
 
     batch_size = 4 if REHEARSING else 256
     _, data = images_and_shards(folder, 2 * batch_size, (1, 1080, 1080))
-    request = dry_run("pretrain", "vit-s16", f"batch_size={batch_size}", data=data, out=folder / "run")
-    make, seconds = Dino(request.config, request.sources, None, torch.device("cpu")).batches, []
+    request = open_run("pretrain", "vit-s16", f"batch_size={batch_size}", data=data, out=folder / "run")
+    make, seconds = request.build(torch.device("cpu")).batches, []
     for step in range(5):
         started = time.process_time()
         make(step)[0].planes.share_memory_()

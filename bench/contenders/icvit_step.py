@@ -6,18 +6,15 @@ from pathlib import Path
 
 from bench.contenders import run_steps
 from icvit import hardware
-from icvit.commands.train import dry_run
+from icvit.commands.train import open_run
 from icvit.data.loader import stream
-from icvit.methods.dino.method import Dino
 from icvit.training.train import make_trainer
 
 
 def main(data, metrics, *settings):
-    device, request = (
-        hardware.pick_device(),
-        dry_run("pretrain", *settings, data=data, out=Path(metrics).with_suffix("")),
-    )
-    job, config = Dino(request.config, request.sources, None, device), request.config
+    device = hardware.pick_device()
+    request = open_run("pretrain", *settings, data=data, out=Path(metrics).with_suffix(""))
+    job, config = request.build(device), request.config
     trainer = make_trainer(job, device)
     batches = itertools.cycle(list(stream(job.batches, range(2), 0, device)))
     run_steps(lambda: trainer(next(batches), 1)["loss"], config.steps, config.log_every, metrics)
