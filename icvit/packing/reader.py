@@ -14,6 +14,7 @@ from icvit.errors import UserError, require
 from icvit.packing import limits
 from icvit.packing.options import Options
 from icvit.packing.origins import Origin, blaming
+from icvit.packing.placement import UNSTATED, Placement
 from icvit.packing.readers.base import Raster
 
 AXES = "NTZCSYX"
@@ -41,6 +42,7 @@ class Header:
     channels_by_origin: tuple[int, ...]
     nodata: float | None
     planes: tuple[tuple[str, int], ...]  # the axes whose every plane is a sample, with their lengths
+    placement: Placement = UNSTATED
 
 
 @contextmanager
@@ -75,6 +77,7 @@ class Image:
             channels_by_origin=tuple(len(layer.channels) for layer in layers),
             nodata=finest.nodata,
             planes=finest.planes,
+            placement=finest.raster.placement,
         )
         _check_channel_count(len(self.header.channels))
 

@@ -12,6 +12,7 @@ import numpy as np
 from icvit import plugins
 from icvit.errors import require
 from icvit.packing import limits
+from icvit.packing.placement import UNSTATED, Placement
 
 Selection = tuple[slice, ...]  # one slice for each axis, with its start and stop given and within bounds
 
@@ -27,6 +28,7 @@ class Raster:
     channels: tuple[str, ...] = ()
     nodata: float | None = None
     part: str = ""  # tells apart the images of one file
+    placement: Placement = UNSTATED
 
 
 class Reader:

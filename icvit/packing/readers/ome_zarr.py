@@ -1,6 +1,7 @@
 """OME-Zarr images and plates, at full resolution."""
 
 import json
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib.util import find_spec
@@ -10,7 +11,8 @@ from typing import Any
 import numpy as np
 
 from icvit.errors import require
-from icvit.packing.readers.base import Raster, Reader, check_decodable
+from icvit.packing.placement import UNSTATED, Placement
+from icvit.packing.readers.base import Raster, Reader, Selection, check_decodable
 
 AXES = {"t": "T", "c": "C", "z": "Z", "y": "Y", "x": "X"}
 
@@ -59,7 +61,22 @@ def _raster(folder: Path, part: str) -> Raster:
     names = [axis["name"] if isinstance(axis, dict) else axis for axis in pyramid.get("axes", "tczyx")]
     axes = "".join(AXES.get(name.lower(), "Q") for name in names)
     channels = tuple(channel.get("label") or "" for channel in attributes.get("omero", {}).get("channels", []))
-    return Raster(axes, array.shape, array.dtype, lambda selection: np.asarray(array[selection]), channels, part=part)
+
+    def read(selection: Selection) -> np.ndarray:
+        return np.asarray(array[selection])
+
+    return Raster(axes, array.shape, array.dtype, read, channels, part=part, placement=_placement(pyramid, axes))
+
+
+def _placement(pyramid: dict[str, Any], axes: str) -> Placement:
+    steps = [
+        step for holder in (pyramid["datasets"][0], pyramid) for step in holder.get("coordinateTransformations", [])
+    ]
+    scales = [step["scale"] for step in steps if "scale" in step]
+    if not (scales and {"Y", "X"} <= set(axes)):
+        return UNSTATED
+    y, x = (math.prod(scale[axes.index(axis)] for scale in scales) for axis in "YX")
+    return Placement.of_lengths(y, x, pyramid["axes"][axes.index("X")].get("unit"))
 
 
 def _attributes(folder: Path) -> dict[str, Any]:

@@ -1,6 +1,5 @@
 """PNG, JPEG and JPEG 2000, with the values they store: no palette, gamma or rotation is applied."""
 
-import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib.util import find_spec
@@ -12,6 +11,7 @@ from PIL.JpegImagePlugin import JpegImageFile
 from PIL.PngImagePlugin import PngImageFile
 
 from icvit.errors import require
+from icvit.packing.readers import gdal
 from icvit.packing.readers.base import Raster, Reader, Selection, check_decodable
 
 PNG_PLANES = {0: 1, 2: 3, 3: 1, 4: 2, 6: 4}  # by colour type
@@ -70,16 +70,11 @@ class Jpeg2000(Reader):
     def open(self, path: Path) -> Iterator[list[Raster]]:
         """Through GDAL, which can decode a window of a Sentinel-2 band without the rest."""
         require(find_spec("rasterio"), "JPEG 2000 needs rasterio. Run: pip install rasterio")
-        import rasterio
-
-        with (
-            warnings.catch_warnings(action="ignore", category=rasterio.errors.NotGeoreferencedWarning),
-            rasterio.Env(GDAL_CACHEMAX=2**26),
-            rasterio.open(path, driver="JP2OpenJPEG") as file,
-        ):
+        with gdal.open_dataset(path, "JP2OpenJPEG") as file:
 
             def read(selection: Selection) -> np.ndarray:
                 bands, rows, columns = selection
                 return file.read(window=((rows.start, rows.stop), (columns.start, columns.stop)))[bands]
 
-            yield [Raster("SYX", (file.count, *file.shape), np.dtype(file.dtypes[0]), read, nodata=file.nodata)]
+            shape, dtype = (file.count, *file.shape), np.dtype(file.dtypes[0])
+            yield [Raster("SYX", shape, dtype, read, nodata=file.nodata, placement=gdal.placement_of(file))]

@@ -15,6 +15,8 @@ import numpy as np
 from tifffile import TiffFile, TiffPageSeries
 
 from icvit.errors import require
+from icvit.packing.placement import UNSTATED, Placement
+from icvit.packing.readers import geotiff
 from icvit.packing.readers.arrays import read_uncompressed
 from icvit.packing.readers.base import Raster, Reader, Selection, check_decodable
 
@@ -92,7 +94,19 @@ def _raster(file: TiffFile, series: TiffPageSeries) -> Raster:
     else:
         check_decodable(page.chunks, series.dtype)
         read = partial(_read_pages, series, nodata)
-    return Raster(series.axes, series.shape, series.dtype, read, _channel_names(file, series), nodata)
+    names, placement = _channel_names(file, series), _placement(file, series)
+    return Raster(series.axes, series.shape, series.dtype, read, names, nodata, placement=placement)
+
+
+def _placement(file: TiffFile, series: TiffPageSeries) -> Placement:
+    if series.kind == "ome":
+        images = ElementTree.fromstring(file.ome_metadata or "").findall("{*}Image/{*}Pixels")
+        if len(images) == len(file.series):
+            size = images[file.series.index(series)].get
+            return Placement.of_lengths(size("PhysicalSizeY"), size("PhysicalSizeX"), size("PhysicalSizeXUnit", "µm"))
+    if series.kind == "imagej" and all(resolution := series.keyframe.resolution):
+        return Placement.of_lengths(1 / resolution[1], 1 / resolution[0], (file.imagej_metadata or {}).get("unit"))
+    return geotiff.placement(series.keyframe) or UNSTATED
 
 
 def _stacked(planes: list[Raster]) -> Raster:
