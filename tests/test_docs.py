@@ -199,7 +199,7 @@ def test_a_page_works_as_written(page, scratch):
         ("sh\ntorchrun -m icvit pretrain --data s3://a --out b \\\n  stpes=3", "no setting 'stpes'"),
         ("sh\nicvit export runs/a --fromat timm", "No such option"),
         ("sh\nicvit embed --weights runs/a --data data/a --out a.csv", r"must end in \.parquet"),
-        ("python\nimport icvit\nicvit.lode('runs/a')", "no attribute 'lode'"),
+        ("python\nimport icvit\nicvit.lode('runs/a')", "attribute lode"),
     ],
 )
 def test_a_wrong_page_fails(block, message, scratch):

@@ -50,38 +50,27 @@ def draw_figures(model: Model, dataset: ShardDataset) -> Figures:
     chosen = _choose(model, dataset)
     labels = dataset.rows["label"].take(chosen).to_pylist()
     figures = Figures(dataset.source.name, dataset.channels, _examples(model, dataset, chosen, labels))
-    images = _Images(dataset, chosen)
-    features = np.concatenate([model.embed([image]) for image in images])
+
+    def images(count: int) -> Iterator[Tensor]:
+        """Read when they are needed, as they may be large."""
+        return (dataset[index]["image"] for index in chosen[:count])
+
+    features = np.concatenate([model.embed([image]) for image in images(MAX_IMAGES)])
     require(np.isfinite(features).all(), f"The features of {dataset.source.name} are not all finite.")
     if len(features) >= 8 and np.ptp(features, axis=0).any():
         note = f"t-SNE of {len(features)} images' features. Neighbours are alike; distances mean little."
         figures.charts.append(scatter_chart("Embedding map", note, _tsne(features), labels))
-    measured = _Images(dataset, chosen[:MEASURED_IMAGES])
     if alphas := {f"block {number}": alpha for number, alpha in activations.alphas(model).items()}:
         note = "The share of each block's attention that goes across channels."
         figures.charts.append(bar_chart("Learned alphas", note, alphas, ".3f"))
-    if (importance := activations.channel_importance(model, measured)) is not None:
+    if (importance := activations.channel_importance(model, images(MEASURED_IMAGES))) is not None:
         shares = dict(zip(dataset.channels, importance.tolist(), strict=True))
         figures.charts.append(bar_chart("Channel importance", "DAG's mean weight for each channel.", shares, ".1%"))
     if len(figures.examples[0].attention) > 1:
-        figures.matrices = [
-            correlation_matrix(title, note, values.numpy(), dataset.channels)
-            for (title, note), values in zip(
-                CORRELATIONS, activations.channel_correlations(model, measured), strict=True
-            )
-        ]
+        found = activations.channel_correlations(model, images(MEASURED_IMAGES))
+        for (title, note), values in zip(CORRELATIONS, found, strict=True):
+            figures.matrices.append(correlation_matrix(title, note, values.numpy(), dataset.channels))
     return figures
-
-
-@dataclass
-class _Images:
-    """Read when they are needed, as they may be large."""
-
-    dataset: ShardDataset
-    indices: np.ndarray
-
-    def __iter__(self) -> Iterator[Tensor]:
-        return (self.dataset[index]["image"] for index in self.indices)
 
 
 def _choose(model: Model, dataset: ShardDataset) -> np.ndarray:
