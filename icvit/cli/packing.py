@@ -24,6 +24,10 @@ import click
 )
 @click.option("--upsample", is_flag=True, help="Repeat the pixels of coarser channel files to match the finest.")
 @click.option("--nodata", type=float, help="The value of missing pixels, in place of the one in the files.")
+@click.option("--target", metavar="COLUMN", help="What to predict: a column of numbers, or of label rasters' paths.")
+@click.option("--ignore", type=float, metavar="VALUE", help="The target's value for unlabelled pixels or rows.")
+@click.option("--binary", is_flag=True, help="Label rasters show objects, with any ids, against a background of 0.")
+@click.option("--classes", is_flag=True, help="Labels are classes, though they look like measurements or instance ids.")
 @click.option("--split", metavar="80,10,10", help="Draw train, val and test in these shares, by whole groups.")
 @click.option(
     "--group", metavar="COLUMN", help="The columns whose rows stay in one split.  [default: group, and the well]"

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 from rich.table import Column, Table
 
 from icvit.console import progress, say, stdout
@@ -48,6 +49,8 @@ def _damage(source: Source) -> list[str]:
             for slot in range(shard.samples):
                 try:
                     source.read(number, slot, source.channel_indices(None))
+                    if source.manifest.target and source.manifest.target.kind == "raster":
+                        source.read_target(number, slot)
                 except DamagedSampleError as error:
                     messages.append(str(error))
                 advance()
@@ -69,10 +72,22 @@ def _describe(source: Source) -> dict[str, Any]:
         "splits": {split: source.count(split) for split in SPLITS if source.count(split)},
         "classes": _classes(table),
         "unlabelled": table["label"].null_count,
+        "target": _target(source, table),
         "channels": [asdict(channel) | share for channel, share in zip(manifest.channels, shares, strict=True)],
         "duplicates": _duplicates_across_splits(table),
     }
     return description | {"warnings": _warnings(description)}
+
+
+def _target(source: Source, table: pa.Table) -> dict[str, Any] | None:
+    """`missing` counts the samples without a number or a labelled pixel. Statistics are those of train."""
+    if (target := source.manifest.target) is None:
+        return None
+    if target.kind == "raster":
+        return asdict(target) | {"missing": len(table.filter(pc.equal(table["labelled_pixels"], 0)))}
+    train = table.filter(pc.equal(table["split"], "train"))["target"]
+    numbers = {"mean": pc.mean(train).as_py(), "std": pc.stddev(train).as_py(), **pc.min_max(train).as_py()}
+    return {"kind": target.kind, "column": target.column, **numbers, "missing": table["target"].null_count}
 
 
 def _classes(table: pa.Table) -> dict[str, dict[str, int]]:
@@ -131,6 +146,12 @@ def _warnings(source: dict[str, Any]) -> list[str]:
         warnings.append(f"{len(untrained):,} classes have no train samples: {', '.join(untrained[:MOST_LISTED])}")
     if source["classes"] and source["unlabelled"]:
         warnings.append(f"{source['unlabelled']:,} samples have no label.")
+    if target := source["target"]:
+        counts = zip(target.get("values", ()), target.get("pixels", ()), strict=True)
+        if untrained := [str(value) for value, pixels in counts if not pixels]:
+            warnings.append(f"{len(untrained):,} classes have no train pixels: {', '.join(untrained[:MOST_LISTED])}")
+        if target["missing"]:
+            warnings.append(f"{target['missing']:,} samples have no target.")
     return warnings
 
 
@@ -143,6 +164,8 @@ def print_shards(report: dict[str, Any]) -> None:
             f"{source['name']}: {source['samples']:,} samples, {size} px, {source['dtype']}, {megabytes:,.1f} MB\n"
         )
         stdout.print(_channel_table(source), "", _class_table(source), "")
+        if source["target"]:
+            stdout.print(_target_table(source["target"]), "")
         for warning in source["warnings"]:
             stdout.print(f"Warning: {warning}", style="yellow", soft_wrap=True)
         if not source["warnings"]:
@@ -167,6 +190,19 @@ def _class_table(source: dict[str, Any]) -> Table:
         table.add_row(label, *(f"{counts.get(split, 0):,}" for split in source["splits"]))
     if len(rows) > MOST_LISTED:
         table.caption = f"--json lists all {len(rows):,} classes"
+    return table
+
+
+def _target_table(target: dict[str, Any]) -> Table:
+    if target["kind"] == "number":
+        table = _table("target", *(numbers := ("mean", "std", "min", "max")))
+        table.add_row(target["column"], *("" if target[key] is None else f"{target[key]:.5g}" for key in numbers))
+        return table
+    table = _table(f"class in {target['column']}", "train pixels", "share")
+    for value, pixels in list(zip(target["values"], target["pixels"], strict=True))[:MOST_LISTED]:
+        table.add_row(str(value), f"{pixels:,}", f"{pixels / max(sum(target['pixels']), 1):.1%}")
+    if len(target["values"]) > MOST_LISTED:
+        table.caption = f"--json lists all {len(target['values']):,} classes"
     return table
 
 

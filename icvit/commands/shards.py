@@ -14,7 +14,8 @@ from icvit.errors import UserError, require, suggest
 from icvit.packing.benchmarks import FORMATS
 from icvit.packing.entries import Entry
 from icvit.packing.listings.dispatch import grouped, list_source
-from icvit.packing.options import SPLITS, Options, parse_channels, parse_reduce, parse_split
+from icvit.packing.listings.target_column import with_targets
+from icvit.packing.options import SPLITS, Options, parse_channels, parse_ignore, parse_reduce, parse_split
 from icvit.packing.ownership import STAGING, own_files
 from icvit.packing.pack import pack
 
@@ -34,6 +35,10 @@ def shards(
     pattern: str | None = None,
     upsample: bool = False,
     nodata: float | None = None,
+    target: str | None = None,
+    ignore: float | None = None,
+    binary: bool = False,
+    classes: bool = False,
     split: str | None = None,
     group: str | None = None,
     remap: str | None = None,
@@ -62,6 +67,9 @@ def shards(
         upsample=upsample or pattern == "band",
         split=parse_split(split),
         seed=seed,
+        target=target,
+        ignore=parse_ignore(ignore),
+        binary=binary,
     )
 
     def pack_into(folder: Path, entries: list[Entry]) -> Source:
@@ -69,15 +77,19 @@ def shards(
         kept_name = Source(str(folder)).name if kept else folder.resolve().name
         modes = {"append": append, "overwrite": overwrite, "skip_bad": skip_bad, "by_wells": group is None}
         modes["published"] = format is not None and "split" not in FORMATS[format].options
+        modes["classes"] = classes or format is not None
         with _alone_in(folder):
             own = _with_default_split(options, format, entries)
             packed = pack(entries, folder, name or kept_name, own, **modes, workers=workers)
         counts = ", ".join(f"{packed.count(split):,} {split}" for split in SPLITS if packed.count(split))
         say(f"{folder} holds {counts} samples with the channels {', '.join(packed.channel_names)}.")
+        if packed.manifest.target:
+            say(f"Its target is {packed.manifest.target}.")
         return packed
 
     if format is None:
-        return pack_into(out, list_source(source, pattern, group, centres=crop is not None, remap=remap))
+        entries = list_source(source, pattern, group, centres=crop is not None, remap=remap)
+        return pack_into(out, with_targets(entries, options, source, remap))
     sources = []
     for part, entries in _list_format(format, source, given):
         if not part:

@@ -10,7 +10,7 @@ import numpy as np
 
 from icvit.console import stderr
 from icvit.data.loader import TrainingSamples
-from icvit.data.shards import DamagedSampleError, Source
+from icvit.data.shards import UNLABELLED, DamagedSampleError, Source
 from icvit.errors import require
 from icvit.files import write_text
 
@@ -65,4 +65,11 @@ class ZeroFilledSource(Source):
             return super().read_valid(shard, slot, channels)
         except DamagedSampleError as error:
             self.log.add(error)
-            return np.full((len(channels), self.manifest.height[0], self.manifest.width[0]), np.nan, np.float32)
+            return np.full((len(channels), *self.shape(shard, slot)), np.nan, np.float32)
+
+    def read_target(self, shard: int, slot: int) -> np.ndarray:
+        try:
+            return super().read_target(shard, slot)
+        except DamagedSampleError as error:
+            self.log.add(error)
+            return np.full(self.shape(shard, slot), UNLABELLED, np.int64)

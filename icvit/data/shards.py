@@ -10,9 +10,9 @@ import re
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from dataclasses import astuple, dataclass
+from dataclasses import asdict, astuple, dataclass, field
 from functools import lru_cache
-from typing import Self
+from typing import Literal, Self
 
 import imagecodecs
 import numpy as np
@@ -25,7 +25,7 @@ from icvit.data.digests import image_digests, plane_digest
 from icvit.errors import UserError, require, suggest
 from icvit.files import check_format
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # the newest. A set that needs nothing of it is written as version 1
 MANIFEST = "manifest.json"
 SHARD_NAME = r"(train|val|test)-\d{6}"
 KEPT_INDEXES = 512  # of shards, in memory; reading in the order of the user's listing jumps between all of them
@@ -41,13 +41,16 @@ INDEX_SCHEMA = pa.schema(
         "height": pa.int32(),
         "width": pa.int32(),
         "nodata": pa.float64(),
-        "offsets": pa.list_(pa.int64()),  # these three have one entry per channel
+        "offsets": pa.list_(pa.int64()),  # these three have one entry per channel, then one for a label raster
         "sizes": pa.list_(pa.int64()),
         "checksums": pa.list_(pa.uint32()),
     }
 )
 # These identify a sample under any name. Shards of the first release lack these, and they are no part of a fingerprint.
 IDENTITY_SCHEMA = pa.schema({"digests": pa.list_(pa.uint64()), "files": pa.list_(pa.uint64())})
+TARGET_COLUMNS = {"number": pa.field("target", pa.float64()), "raster": pa.field("labelled_pixels", pa.int64())}
+TargetKind = Literal["number", "raster"]
+UNLABELLED = -1  # in a label raster
 SEPARATOR = ";"  # between the labels of one image
 
 
@@ -82,6 +85,27 @@ class Shard:
 
 
 @dataclass(frozen=True)
+class TargetColumn:
+    """What `icvit shards --target` packed with each image."""
+
+    kind: TargetKind
+    column: str
+    values: list[int] = field(default_factory=list)  # of the rasters' labelled pixels, in order
+    ignore: float | None = None
+    pixels: list[int] = field(default_factory=list)  # how many of each value the train split has
+
+    def __post_init__(self) -> None:
+        if self.kind not in TARGET_COLUMNS or self.values != sorted(set(map(operator.index, self.values))):
+            raise ValueError("its target is not valid")
+
+    def __str__(self) -> str:
+        if self.kind == "number":
+            return f"the number `{self.column}`"
+        shown = ", ".join([*map(str, self.values[:20]), *["..."] * (len(self.values) > 20)])
+        return f"the raster `{self.column}`, with {len(self.values)} classes: {shown}"
+
+
+@dataclass(frozen=True)
 class Manifest:
     name: str
     dtype: str
@@ -89,8 +113,8 @@ class Manifest:
     shards: list[Shard]
     height: tuple[int, int]  # least and greatest
     width: tuple[int, int]
-    format_version: int = FORMAT_VERSION
     by_wells: bool = True  # false where `--group` or a published split has taken the place of wells
+    target: TargetColumn | None = None
 
     def __post_init__(self) -> None:
         numbers = [value for channel in self.channels for value in astuple(channel)[1:]]
@@ -105,13 +129,19 @@ class Manifest:
     def load(cls, address: str) -> Self:
         try:
             fields = json.loads(storage.read_all(address))
-            check_format(address, fields["format_version"], FORMAT_VERSION)
+            check_format(address, fields.pop("format_version"), FORMAT_VERSION)
             fields["channels"] = [Channel(**channel) for channel in fields["channels"]]
             fields["shards"] = [Shard(**shard) for shard in fields["shards"]]
             fields["height"], fields["width"] = tuple(fields["height"]), tuple(fields["width"])
+            fields["target"] = TargetColumn(**fields["target"]) if "target" in fields else None
             return cls(**fields)
         except (OSError, ValueError, KeyError, TypeError) as error:
             raise UserError(f"{address} is not a readable shard manifest ({error}). Pack the images again.") from error
+
+    def to_json(self) -> str:
+        """Without the keys that have their defaults, so that the first release reads what it can."""
+        stated = {key: value for key, value in asdict(self).items() if value != getattr(Manifest, key, ...)}
+        return json.dumps({"format_version": FORMAT_VERSION if self.target else 1} | stated, indent=1)
 
 
 def encode_plane(plane: np.ndarray) -> bytes:
@@ -141,6 +171,12 @@ def each_label(labels: pa.Array | pa.ChunkedArray) -> tuple[np.ndarray, pa.Array
     single = pc.utf8_trim_whitespace(lists.flatten())
     named = pc.not_equal(single, "")
     return lists.value_parent_indices().filter(named).to_numpy(), single.filter(named)
+
+
+def _pixels(member: bytes, dtype: np.dtype, shape: tuple[int, ...]) -> np.ndarray:
+    """The index gives shape and dtype, which spares parsing the npy header: the pixels are the tail."""
+    npy = imagecodecs.zstd_decode(member)
+    return np.frombuffer(npy, dtype, offset=len(npy) - math.prod(shape) * dtype.itemsize).reshape(shape)
 
 
 def stored_digests(index: pa.Table) -> np.ndarray:
@@ -189,7 +225,7 @@ class Source:
 
     @property
     def fingerprint(self) -> str:
-        """Changes with any pixel, label, split or channel name, and not with where the folder lies."""
+        """Changes with any pixel, label, target, split or channel name, and not with where the folder lies."""
         content = [self.channel_names, [(shard.split, shard.digest) for shard in self.manifest.shards]]
         return hashlib.sha256(json.dumps(content).encode()).hexdigest()[:16]
 
@@ -282,12 +318,14 @@ class Source:
         """(n,), of the compressed bytes. Any index gives them, but they change with zstd's version."""
         counts, digests = [shard.samples for shard in self.manifest.shards], []
         for at in map(self._locations, range(len(counts))):
-            digests.append(image_digests(at["sizes"].astype(np.uint64) << np.uint64(32) | at["checksums"].astype("u8")))
+            members = at["sizes"].astype(np.uint64) << np.uint64(32) | at["checksums"].astype(np.uint64)
+            digests.append(image_digests(members[:, : len(self.channel_names)]))
         return np.concatenate(digests)[np.cumsum([0, *counts])[rows["shard"].to_numpy()] + rows["slot"].to_numpy()]
 
     def _table(self, split: str | None, identified: bool) -> pa.Table:
         fields = [*INDEX_SCHEMA, pa.field("shard", pa.int64()), pa.field("slot", pa.int64())]
         fields += [IDENTITY_SCHEMA.field("files"), pa.field("pixels", pa.uint64())] if identified else []
+        fields += [TARGET_COLUMNS[self.manifest.target.kind]] if self.manifest.target else []
         unwanted = ["offsets", "sizes", "checksums", "digests", *([] if identified else ["files"])]
         parts = [pa.schema([field for field in fields if field.name not in unwanted]).empty_table()]
         for number, shard in enumerate(self.manifest.shards):
@@ -302,14 +340,23 @@ class Source:
 
     def read(self, shard: int, slot: int, channels: Sequence[int]) -> np.ndarray:
         """(len(channels), H, W), as stored. No other channel is read."""
-        at = self._locations(shard)
-        planes = np.empty((len(channels), at["height"][slot], at["width"][slot]), self.manifest.dtype)
+        planes = np.empty((len(channels), *self.shape(shard, slot)), self.manifest.dtype)
         for plane, channel in zip(planes, channels, strict=True):
-            member = self._member(shard, slot, channel)
-            # The index gives shape and dtype, which spares parsing the npy header: the pixels are the tail.
-            npy = imagecodecs.zstd_decode(member)
-            plane[:] = np.frombuffer(npy, plane.dtype, offset=len(npy) - plane.nbytes).reshape(plane.shape)
+            member = self._member(shard, slot, channel, f"channel '{self.channel_names[channel]}'")
+            plane[:] = _pixels(member, plane.dtype, plane.shape)
         return planes
+
+    def read_target(self, shard: int, slot: int) -> np.ndarray:
+        """(H, W) int64: each pixel's place in the target's `values`, or -1 where it is unlabelled."""
+        target = self.manifest.target
+        if target is None or target.kind != "raster":
+            raise UserError(f"{self.name} has no label rasters. Name their column with `icvit shards --target`.")
+        labels = _pixels(self._member(shard, slot, -1, "the label raster"), np.dtype("<i4"), self.shape(shard, slot))
+        return np.searchsorted([UNLABELLED, *target.values], labels).astype(np.int64, copy=False) - 1
+
+    def shape(self, shard: int, slot: int) -> tuple[int, int]:
+        at = self._locations(shard)
+        return int(at["height"][slot]), int(at["width"][slot])
 
     def read_valid(self, shard: int, slot: int, channels: Sequence[int]) -> np.ndarray:
         """As `read`, in float32, with NaN for nodata and infinities."""
@@ -319,18 +366,17 @@ class Source:
             stored = np.where(is_valid(stored, None if np.isnan(nodata) else nodata), stored, np.float32("nan"))
         return stored.astype(np.float32, copy=False)
 
-    def _member(self, shard: int, slot: int, channel: int) -> bytes:
+    def _member(self, shard: int, slot: int, number: int, what: str) -> bytes:
         entry, at = self.manifest.shards[shard], self._locations(shard)
-        tar, place = self._tar(entry), (int(at["offsets"][slot, channel]), int(at["sizes"][slot, channel]))
+        tar, place = self._tar(entry), (int(at["offsets"][slot, number]), int(at["sizes"][slot, number]))
         # The second try is at the origin: the fault may lie in the staged copy, or in one transfer.
         for address in (staging.nearest(tar, f"{entry.digest}-{entry.bytes}", entry.bytes), tar):
             member = storage.read_range(address, *place)
-            if checksum(member) == at["checksums"][slot, channel]:
+            if checksum(member) == at["checksums"][slot, number]:
                 return member
         sample = _read_index(self._index(entry), entry, ["id"])["id"][slot]
         raise DamagedSampleError(
-            f"{tar}: channel '{self.channel_names[channel]}' of '{sample}' is damaged or cut short. "
-            "Copy the shard or pack the images again.",
+            f"{tar}: {what} of '{sample}' is damaged or cut short. Copy the shard or pack the images again.",
             f"{entry.digest}/{slot}",
         )
 

@@ -19,16 +19,22 @@ class Entry:
     centre: tuple[int, int] | None = None  # (y, x) of a crop
     columns: dict[str, str] = field(default_factory=dict)
     fault: str | None = None  # what the listing found wrong, to be reported with the unreadable files
+    target: float | Origin | None = None  # what `--target` names: a number, or a label raster
 
     @property
     def image(self) -> str:
         """The id that all crops of one image share."""
         return self.id.rpartition("#")[0] if self.centre else self.id
 
+    @property
+    def raster(self) -> Origin | None:
+        return None if isinstance(self.target, int | float) else self.target
+
     def stamp(self) -> str:
         """Changes when the files or what is said about them do."""
         files = [origin.stamp() for origin in self.origins]
-        return digest(self.id, files, self.label, self.split, self.group, self.channels, self.columns)
+        target = [] if self.target is None else [self.raster.stamp() if self.raster else self.target]
+        return digest(self.id, files, self.label, self.split, self.group, self.channels, self.columns, *target)
 
 
 def digest(*values: object) -> str:

@@ -23,6 +23,9 @@ class Options:
     upsample: bool = False
     split: list[float] = field(default_factory=list)  # shares of train, val and test
     seed: int = 0
+    target: str | None = None  # a column
+    ignore: float | None = None  # the target's value for "not known"
+    binary: bool = False  # every value of a label raster but 0 is one class
 
     def __post_init__(self) -> None:
         require(
@@ -35,12 +38,23 @@ class Options:
             f"--axes {self.axes} is not an order of axes. Use Y, X and any of C, Z, T and N once each, as in ZCYX.",
         )
         require(not (self.tile and self.crop), "--tile and --crop cut images in different ways. Give one of them.")
+        require(
+            self.target or (self.ignore is None and not self.binary),
+            "--ignore and --binary say how to read a target. Name its column with --target.",
+        )
+        require(math.isfinite(self.ignore or 0), "--ignore takes a finite number. NaN is always unlabelled.")
+        require(not (self.binary and self.ignore == 0), "--binary takes 0 as the background. Leave --ignore 0 out.")
         for option, value, least in (("tile", self.tile, 1), ("crop", self.crop, 1), ("seed", self.seed, 0)):
             require(value is None or value >= least, f"--{option} must be at least {least}, not {value}.")
 
 
 def parse_channels(typed: str | Sequence[str] | None) -> list[str]:
     return [name.strip() for name in (typed.split(",") if isinstance(typed, str) else typed or ())]
+
+
+def parse_ignore(typed: float | None) -> float | None:
+    """One value, whether it comes as 255 or as 255.0."""
+    return int(typed) if typed is not None and float(typed).is_integer() else typed
 
 
 def parse_reduce(typed: str | None) -> dict[str, str]:

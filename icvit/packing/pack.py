@@ -3,10 +3,9 @@
 import csv
 import io
 import itertools
-import json
 import shutil
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -15,11 +14,13 @@ import pyarrow.parquet as pq
 
 from icvit.console import progress, say
 from icvit.data.digests import image_digests
-from icvit.data.shards import IDENTITY_SCHEMA, MANIFEST, Source, stored_digests
+from icvit.data.shards import IDENTITY_SCHEMA, MANIFEST, Source, TargetKind, stored_digests
 from icvit.errors import UserError, require
 from icvit.files import write_text
 from icvit.packing.entries import Entry, digest
+from icvit.packing.label_rasters import check_class_count, check_not_instances, with_raster_faults
 from icvit.packing.listings.spellings import check_one_spelling
+from icvit.packing.listings.target_column import check_labels_are_classes
 from icvit.packing.options import SPLITS, Options
 from icvit.packing.ownership import SKIPPED, STAGING, announce, own_files
 from icvit.packing.parallel import in_parallel
@@ -44,11 +45,13 @@ def pack(
     skip_bad: bool = False,
     by_wells: bool = True,
     published: bool = False,
+    classes: bool = False,
     workers: int | None = None,
 ) -> Source:
     """Pack `entries` into `out`, or finish doing so. The caller keeps other processes out of `out`.
 
     `by_wells` keeps the wells that the entries name in one split. A `published` split is packed as it is.
+    With `classes`, labels are taken as classes whatever they look like.
     """
     stamps, own = _stamps(entries), own_files(out)
     _require_free(out / MANIFEST, own)
@@ -60,9 +63,16 @@ def pack(
         say(f"{out} is up to date.")
         return Source(str(out))
     packed = Source(str(out)).identified_table(thorough=True) if record.shards else None
+    if not (classes or record.shards):
+        check_labels_are_classes(entry.label for entry in new)
     check_one_spelling((entry.label for entry in new), packed["label"].unique().to_pylist() if packed else ())
     found = survey(new, options, workers)
     record.layout = record.layout or common_layout(new, found, options)
+    record.target_kind = _target_kind(new, record)
+    if record.target_kind == "raster":
+        new = with_raster_faults(new, found, options, workers)
+        if not (classes or options.binary):
+            check_not_instances(new, options)
     stage = _Stage(out, own, record, found, stamps, workers)
     plan, receipts = stage.write_apart(Splits(new, found.files, packed, options, by_wells), skip_bad, published)
     if plan.problems and not (skip_bad and (record.shards or any(receipt.shard for receipt in receipts))):
@@ -77,6 +87,8 @@ def pack(
     record.receipts += receipts
     record.rows = plan.samples[-1].row + 1 if plan.samples else record.rows
     require(record.shards, f"No sample is left to pack into {out}. Check --tile, --crop and --nodata.")
+    if (target := record.target()) and target.kind == "raster":
+        check_class_count(target.values, options)
     _publish(out, name, record, receipts, own)
     return Source(str(out))
 
@@ -127,14 +139,14 @@ class _Stage:
         return plan, receipts
 
     def _tasks(self, plan: Plan) -> list[ShardPlan]:
-        layout, options = self.record.layout, self.record.options
+        layout, options, kind = self.record.layout, self.record.options, self.record.target_kind
         if layout is None:
             return []
         names, tasks = {split: self._free_names(split) for split in SPLITS}, []
         for split, samples in plan_shards(plan.samples, layout, options.seed):
             content = [(sample.row, self.stamps[sample.entry.id], sample.suffix) for sample in samples]
             key = digest(layout, options, content, IDENTITY_SCHEMA.names)
-            tasks.append(ShardPlan(self.folder, next(names[split]), split, samples, layout, options, key))
+            tasks.append(ShardPlan(self.folder, next(names[split]), split, samples, layout, options, kind, key))
         return tasks
 
     def _free_names(self, split: str) -> Iterator[str]:
@@ -163,6 +175,16 @@ def _stamps(entries: Sequence[Entry]) -> dict[str, str]:
         require(entry.id not in stamps, f"{entry.id} is listed twice. Keep one row, and join several labels with ';'.")
         stamps[entry.id] = entry.stamp()
     return stamps
+
+
+def _target_kind(entries: Sequence[Entry], record: Record) -> TargetKind | None:
+    given = next((entry for entry in entries if entry.target is not None), None)
+    kind: TargetKind | None = record.target_kind if given is None else "raster" if given.raster else "number"
+    require(
+        record.target_kind in (None, kind),
+        f"--target {record.options.target} names {kind}s, and the set has {record.target_kind}s. Choose another --out.",
+    )
+    return kind
 
 
 def _require_free(path: Path, own: set[Path]) -> None:
@@ -268,7 +290,4 @@ def _publish(out: Path, name: str, record: Record, new: list[Receipt], own: set[
 
 
 def _write_manifest(out: Path, name: str, record: Record) -> None:
-    fields = asdict(record.manifest(name))
-    if record.by_wells:  # the default, and a key that the first release cannot read
-        del fields["by_wells"]
-    write_text(out / MANIFEST, json.dumps(fields, indent=1))
+    write_text(out / MANIFEST, record.manifest(name).to_json())

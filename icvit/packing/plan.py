@@ -39,7 +39,7 @@ class Sample(NamedTuple):
     @property
     def reading(self) -> object:
         """Equal for samples that one read of the files serves."""
-        return self.entry.origins, self.series, self.plane, self.block
+        return self.entry.origins, self.entry.raster, self.series, self.plane, self.block
 
 
 @dataclass

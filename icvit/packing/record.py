@@ -1,18 +1,21 @@
 """What a shard folder was packed from, kept so that it can be checked against its source and added to."""
 
 import json
+from collections import Counter
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Self
 
 from icvit.data.moments import Moments
-from icvit.data.shards import FORMAT_VERSION, MANIFEST, Channel, Manifest, Shard
+from icvit.data.shards import MANIFEST, Channel, Manifest, Shard, TargetColumn, TargetKind
 from icvit.errors import UserError
 from icvit.files import check_format, write_text
 from icvit.packing.entries import digest
 from icvit.packing.options import Options
 from icvit.packing.survey import Layout
 from icvit.packing.writer import Receipt
+
+FORMAT_VERSION = 1
 
 
 @dataclass
@@ -25,6 +28,7 @@ class Record:
     rows: int = 0
     format_version: int = FORMAT_VERSION
     by_wells: bool = True
+    target_kind: TargetKind | None = None
 
     @property
     def shards(self) -> list[Shard]:
@@ -46,6 +50,17 @@ class Record:
     def save(self, folder: Path) -> None:
         write_text(record_path(folder, self.shards), json.dumps(vars(self), default=asdict))
 
+    def target(self) -> TargetColumn | None:
+        if self.target_kind is None or self.options.target is None:
+            return None
+        pixels: Counter[int] = Counter()
+        for receipt in self.receipts:
+            in_train = bool(receipt.shard and receipt.shard.split == "train")
+            pixels.update({value: count * in_train for value, count in receipt.labelled})
+        values = sorted(pixels)
+        counts = [pixels[value] for value in values]
+        return TargetColumn(self.target_kind, self.options.target, values, self.options.ignore, counts)
+
     def manifest(self, name: str) -> Manifest:
         assert self.layout
         training = [receipt for receipt in self.receipts if receipt.shard and receipt.shard.split == "train"]
@@ -58,7 +73,7 @@ class Record:
         heights = [height for receipt in self.receipts for height in receipt.heights]
         widths = [width for receipt in self.receipts for width in receipt.widths]
         height, width = (min(heights), max(heights)), (min(widths), max(widths))
-        return Manifest(name, self.layout.dtype, channels, self.shards, height, width, by_wells=self.by_wells)
+        return Manifest(name, self.layout.dtype, channels, self.shards, height, width, self.by_wells, self.target())
 
 
 def record_path(folder: Path, shards: list[Shard]) -> Path:

@@ -5,6 +5,7 @@ import itertools
 import json
 import os
 import tarfile
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
@@ -16,10 +17,21 @@ import pyarrow.parquet as pq
 
 from icvit.data.digests import plane_digest
 from icvit.data.moments import Moments, valid_values
-from icvit.data.shards import IDENTITY_SCHEMA, INDEX_SCHEMA, USER_COLUMN_PREFIX, Shard, checksum, encode_plane
+from icvit.data.shards import (
+    IDENTITY_SCHEMA,
+    INDEX_SCHEMA,
+    TARGET_COLUMNS,
+    UNLABELLED,
+    USER_COLUMN_PREFIX,
+    Shard,
+    TargetKind,
+    checksum,
+    encode_plane,
+)
 from icvit.errors import UserError
 from icvit.files import atomic, write_text
 from icvit.packing.entries import digest
+from icvit.packing.label_rasters import pixels_by_value, read_labels
 from icvit.packing.options import Options
 from icvit.packing.plan import Sample
 from icvit.packing.reader import Window, open_images
@@ -34,6 +46,7 @@ class ShardPlan:
     samples: list[Sample]
     layout: Layout
     options: Options
+    target_kind: TargetKind | None
     key: str  # a hash of everything that decides the shard's content
 
 
@@ -48,6 +61,7 @@ class Receipt:
     widths: list[int] = field(default_factory=list)
     empty_tiles: int = 0
     problems: dict[str, str] = field(default_factory=dict)
+    labelled: list[tuple[int, int]] = field(default_factory=list)  # each value of its label rasters, with its pixels
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> Self:
@@ -59,8 +73,9 @@ class Receipt:
 class _Encoded(NamedTuple):
     sample: Sample
     nodata: float | None
-    members: list[bytes]
+    members: dict[str, bytes]  # by suffix
     digests: list[int]
+    target: dict[str, float | None]  # its column of the index
 
 
 def shard_files(folder: Path, name: str) -> tuple[Path, Path]:
@@ -82,8 +97,10 @@ def write_shard(task: ShardPlan) -> Receipt:
     receipt, saved = Receipt(task.key, [Moments() for _ in task.layout.names]), task.folder / f"{task.name}.json"
     saved.unlink(missing_ok=True)
     tar, index = shard_files(task.folder, task.name)
+    labelled: Counter[int] = Counter()
     with atomic(tar) as partial, partial.open("wb", buffering=2**16) as file:
-        rows = _write_tar(file, _shuffled(task, receipt), task.layout.names)
+        rows = _write_tar(file, _shuffled(task, receipt, labelled), task.layout.names)
+    receipt.labelled = sorted(labelled.items())
     _drop_from_page_cache(tar)
     if rows:
         _write_index(index, rows)
@@ -108,22 +125,28 @@ def _span(values: Iterable[int]) -> list[int]:
     return [ordered[0], ordered[-1]]
 
 
-def _shuffled(task: ShardPlan, receipt: Receipt) -> Iterable[_Encoded]:
+def _shuffled(task: ShardPlan, receipt: Receipt, labelled: Counter[int]) -> Iterable[_Encoded]:
     blocks = [list(block) for _, block in itertools.groupby(task.samples, lambda sample: sample.reading)]
-    encoded = (item for block in blocks for item in _encode_block(block, task, receipt))
+    encoded = (item for block in blocks for item in _encode_block(block, task, receipt, labelled))
     if len(blocks) == len(task.samples):  # the plan shuffled them already, so none need be held
         return encoded
     held = list(encoded)
     return [held[index] for index in np.random.default_rng(task.options.seed).permutation(len(held))]
 
 
-def _encode_block(block: Sequence[Sample], task: ShardPlan, receipt: Receipt) -> Iterator[_Encoded]:
+def _encode_block(
+    block: Sequence[Sample], task: ShardPlan, receipt: Receipt, labelled: Counter[int]
+) -> Iterator[_Encoded]:
     """Read neighbouring samples at once, and note their statistics and any failure in `receipt`."""
     first, bounds = block[0], _bounds([sample.window for sample in block])
     try:
         with open_images(first.entry.origins, task.options) as images:
             image = images[first.series]
             pixels, nodata = image.read(dict(first.plane), bounds), image.header.nodata
+        if first.entry.raster:
+            labels = read_labels(first.entry.raster, first.series, dict(first.plane), bounds, task.options)
+        else:
+            labels = np.broadcast_to(np.int32(UNLABELLED), pixels.shape[1:])
     except UserError as error:
         receipt.problems |= {sample.id: str(error) for sample in block}
         return
@@ -138,7 +161,16 @@ def _encode_block(block: Sequence[Sample], task: ShardPlan, receipt: Receipt) ->
             continue
         for moments, valid in zip(receipt.moments, values, strict=True):
             moments.add(valid)
-        yield _Encoded(sample, nodata, [encode_plane(plane) for plane in planes], [*map(plane_digest, planes)])
+        members = {f"c{number:03d}.npy.zst": encode_plane(plane) for number, plane in enumerate(planes)}
+        target: dict[str, Any] = {"target": sample.entry.target} if task.target_kind == "number" else {}
+        if task.target_kind == "raster":
+            members["target.npy.zst"], counts = (
+                encode_plane(labels[window.slices]),
+                pixels_by_value(labels[window.slices]),
+            )
+            target["labelled_pixels"] = sum(counts.values())
+            labelled.update(counts)
+        yield _Encoded(sample, nodata, members, [*map(plane_digest, planes)], target)
 
 
 def _bounds(windows: Sequence[Window]) -> Window:
@@ -150,25 +182,25 @@ def _write_tar(file: BinaryIO, encoded: Iterable[_Encoded], channels: list[str])
     """Return the rows of the index."""
     rows = []
     with tarfile.TarFile(fileobj=file, mode="w", copybufsize=2**24) as tar:
-        for sample, nodata, members, digests in encoded:
-            entry, sizes = sample.entry, [len(member) for member in members]
+        for sample, nodata, members, digests, target in encoded:
+            entry, sizes = sample.entry, [len(member) for member in members.values()]
             about = {
                 "id": sample.id,
                 "label": entry.label,
                 "split": entry.split,
                 "group": entry.group,
                 "nodata": nodata,
+                **target,
             }
             # Each member is a header block, then its bytes padded to whole blocks.
             spans = (tarfile.BLOCKSIZE + size + -size % tarfile.BLOCKSIZE for size in sizes[:-1])
             offsets = list(itertools.accumulate(spans, initial=file.tell() + tarfile.BLOCKSIZE))
-            planes = {f"c{number:03d}.npy.zst": member for number, member in enumerate(members)}
             text = json.dumps(about | {"channels": channels, "meta": entry.columns})
-            _add_sample(tar, f"{sample.row:09d}", planes | {"json": text.encode()})
+            _add_sample(tar, f"{sample.row:09d}", members | {"json": text.encode()})
             rows.append(
                 about
                 | {"row": sample.row, "height": sample.window.height, "width": sample.window.width}
-                | {"offsets": offsets, "sizes": sizes, "checksums": [checksum(member) for member in members]}
+                | {"offsets": offsets, "sizes": sizes, "checksums": [*map(checksum, members.values())]}
                 | {"digests": digests, "files": sample.files}
                 | {USER_COLUMN_PREFIX + name: text for name, text in entry.columns.items()}
             )
@@ -177,7 +209,8 @@ def _write_tar(file: BinaryIO, encoded: Iterable[_Encoded], channels: list[str])
 
 def _write_index(path: Path, rows: list[dict[str, Any]]) -> None:
     user_columns = dict.fromkeys(name for row in rows for name in row if name.startswith(USER_COLUMN_PREFIX))
-    schema = pa.schema([*INDEX_SCHEMA, *IDENTITY_SCHEMA, *(pa.field(name, pa.string()) for name in user_columns)])
+    own = [*INDEX_SCHEMA, *IDENTITY_SCHEMA, *(column for column in TARGET_COLUMNS.values() if column.name in rows[0])]
+    schema = pa.schema([*own, *(pa.field(name, pa.string()) for name in user_columns)])
     with atomic(path) as partial, partial.open("wb") as file:
         pq.write_table(pa.Table.from_pylist(rows, schema), file, compression="zstd", write_page_checksum=True)
 
