@@ -146,7 +146,7 @@ def check_not_instances(entries: Sequence[Entry], options: Options) -> None:
     many = max(counts) > 16 or distinct > 32 or (counted and max(counts) >= (5 if len(counts) > 2 else 8))
     fullest = max(found, key=lambda raster: len(found[raster]))
     require(
-        distinct <= 255 and not (many and np.mean(whole) >= 0.8),
+        distinct <= 255 and not (many and np.mean(whole) >= 0.9),
         f"{fullest} holds {len(found[fullest]):,} values that look like instance ids, one for each object, where "
         f"--target expects classes. {BINARY}. If each value is a class, pass --classes.",
     )

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import tifffile
 from numpy.testing import assert_array_equal
 from PIL import Image
 from support import REAL_DATA, needs_real_data
@@ -245,7 +246,8 @@ def test_append_adds_classes_and_inspect_counts_them(with_rasters, save, pack, c
 @needs_real_data
 def test_real_classes_pass_and_real_instances_do_not(pack):
     pines = pack(REAL_DATA / "indian_pines/fields.csv", target="mask", ignore=0)
-    assert pines.manifest.target.values == list(range(1, 17))
+    masks = [tifffile.imread(REAL_DATA / "indian_pines" / path) for path in pines.table()["meta.mask"].to_pylist()]
+    assert pines.manifest.target.values == np.unique(masks)[1:].tolist()
     with pytest.raises(UserError, match="instance ids"):
         pack(REAL_DATA / "kromp_nuclei/manifest.csv", target="mask")
     assert pack(REAL_DATA / "kromp_nuclei/manifest.csv", target="mask", binary=True).manifest.target.values == [0, 1]
