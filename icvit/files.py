@@ -1,9 +1,10 @@
 """Where icvit keeps things, and how it writes them safely."""
 
+import csv
 import hashlib
 import os
 import uuid
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -63,6 +64,15 @@ def _sync_folder(folder: Path) -> None:
 def write_text(path: Path, text: str) -> None:
     with atomic(path) as partial:
         partial.write_text(text, encoding="utf-8")
+
+
+def write_csv(path: Path, rows: Iterable[Iterable[object]]) -> None:
+    def as_text(cell: object) -> object:
+        """A spreadsheet would run a name such as `=1+1.tif`."""
+        return f"'{cell}" if isinstance(cell, str) and cell.lstrip().startswith(("=", "+", "-", "@")) else cell
+
+    with atomic(path) as partial, partial.open("w", encoding="utf-8", newline="") as file:
+        csv.writer(file, quoting=csv.QUOTE_NONNUMERIC, lineterminator="\n").writerows(map(as_text, row) for row in rows)
 
 
 def check_format(where: object, found: int, newest: int) -> None:

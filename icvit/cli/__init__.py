@@ -5,11 +5,13 @@ import sys
 import click
 
 from icvit import __version__
-from icvit.cli import launch, packing, scoring, training, weights
+from icvit.cli import launch, packing, profiling, scoring, training, weights
 from icvit.errors import UserError, explaining_memory_errors
 
+MODULES = (packing, training, weights, scoring, profiling, launch)
 
-@click.group(commands=[*packing.COMMANDS, *training.COMMANDS, *weights.COMMANDS, *scoring.COMMANDS, *launch.COMMANDS])
+
+@click.group(commands=[command for module in MODULES for command in module.COMMANDS])
 @click.version_option(__version__)
 def program() -> None:
     """Foundation models for multi-channel images.

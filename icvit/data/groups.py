@@ -1,7 +1,7 @@
 """Which rows must stay on one side of any split: those of a group, of a well, of a file, and equal images."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
@@ -109,13 +109,15 @@ def stated_groups(rows: pa.Table) -> Text:
     return pc.if_else(pc.equal(rows["group"], image_paths(rows)), rows["group"], unified(rows["group"]))
 
 
-def well_columns(names: Iterable[str]) -> list[str]:
-    """The columns that name a row's well: its plate, if there is one, then the well or its row and column."""
+def column_like(form: str, names: Iterable[str]) -> list[str]:
+    """The shortest name of that `form`, if there is one."""
     plain = {name: re.sub(r"^(image)?(meta(data)?)?", "", re.sub(r"[\W_]", "", name.lower())) for name in names}
-    plate, well, row, column = (
-        sorted((name for name in plain if re.fullmatch(form, plain[name])), key=lambda name: len(plain[name]))[:1]
-        for form in (PLATE, WELL, WELL_ROW, WELL_COLUMN)
-    )
+    return sorted((name for name in plain if re.fullmatch(form, plain[name])), key=lambda name: len(plain[name]))[:1]
+
+
+def well_columns(names: Collection[str]) -> list[str]:
+    """The columns that name a row's well: its plate, if there is one, then the well or its row and column."""
+    plate, well, row, column = (column_like(form, names) for form in (PLATE, WELL, WELL_ROW, WELL_COLUMN))
     if well:
         return plate + well
     # A bare `row` and `column` may be those of a pixel or a tile.

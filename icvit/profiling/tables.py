@@ -1,0 +1,95 @@
+"""A Parquet table of features, read some columns at a time so that it need not fit in memory."""
+
+import json
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+
+from icvit.data.groups import find_column
+from icvit.errors import UserError, require, suggest
+
+PREFIX = "Metadata_"
+EMBED_KEY, PROFILE_KEY = b"icvit", b"icvit.profile"  # of the records in tables of features and of profiles
+ROW_NUMBERS = ("ImageNumber", "ObjectNumber", "TableNumber")  # CellProfiler's
+VALUES_AT_A_TIME = 2**25
+
+
+class FeatureTable:
+    """Numeric columns are features, unless their names start with `Metadata_`. All others describe the rows."""
+
+    def __init__(self, path: Path) -> None:
+        require(path.is_file(), f"{path} is not a file. Name a table that `icvit embed` wrote.")
+        try:
+            self.file = pq.ParquetFile(path)
+        except pa.ArrowException as error:
+            raise UserError(f"{path} is not a Parquet table ({error}). Name one that `icvit embed` wrote.") from error
+        self.path, self.rows, self.schema = path, self.file.metadata.num_rows, self.file.schema_arrow
+        fields = [field for field in self.schema if not (field.name.startswith("__") or pa.types.is_nested(field.type))]
+        require(len({field.name for field in fields}) == len(fields), f"{path} repeats a column's name. Rename one.")
+        # Where no column is marked as metadata, whole numbers are far more often sites and plates than measurements.
+        marked = any(field.name.startswith(PREFIX) for field in fields)
+        self.features: list[str] = []
+        self.metadata: list[str] = []
+        for field in fields:
+            numeric = pa.types.is_floating(field.type) or (marked and pa.types.is_integer(field.type))
+            described = field.name.lower().startswith(PREFIX.lower()) or field.name in ROW_NUMBERS
+            (self.features if numeric and not described else self.metadata).append(field.name)
+        require(self.features, f"{path} has no features: numeric columns whose names do not start with {PREFIX}.")
+        require(self.rows, f"{path} has no rows. Embed some images first.")
+
+    def record(self, key: bytes) -> dict[str, Any]:
+        """What icvit noted under `key` when it wrote the table, if it did."""
+        return dict(json.loads((self.schema.metadata or {}).get(key, b"{}")))
+
+    def find(self, typed: str | Sequence[str], option: str) -> list[str]:
+        """The columns that the user means by `a,b`. One that is named so is no feature."""
+        found = []
+        for name in map(str.strip, typed.split(",") if isinstance(typed, str) else typed):
+            column = find_column(name, self.metadata) or find_column(name, self.features)
+            if column is None:
+                known = [known.removeprefix(PREFIX) for known in self.metadata]
+                raise UserError(f"{option}: {self.path} has no column '{name}'. {suggest(name, known)}")
+            if column in self.features:
+                self.features.remove(column)
+                self.metadata.append(column)
+            found.append(column)
+        require(found, f"{option} is empty. Name a column of {self.path}.")
+        return list(dict.fromkeys(found))
+
+    def column(self, name: str) -> pa.ChunkedArray:
+        column = self._read([name])[0]
+        return column.cast(column.type.value_type) if pa.types.is_dictionary(column.type) else column
+
+    def blocks(self, rows: np.ndarray, names: Sequence[str] | None = None) -> Iterator[np.ndarray]:
+        """(some features, len(rows)) each, with NaN for what is missing or infinite."""
+        names, step = names or self.features, max(VALUES_AT_A_TIME // self.rows, 1)
+        for start in range(0, len(names), step):
+            columns = self._read(names[start : start + step]).columns
+            wide = any(column.type.bit_width > 32 or pa.types.is_integer(column.type) for column in columns)
+            block = np.empty((len(columns), len(rows)), np.float64 if wide else np.float32)
+            for values in block:
+                columns.pop(0).to_numpy().astype(block.dtype, copy=False).take(rows, out=values, mode="clip")
+                values[np.isinf(values)] = np.nan
+            yield block
+
+    def _read(self, names: Sequence[str]) -> pa.Table:
+        try:
+            return self.file.read(list(names)).select(list(names))
+        except (pa.ArrowException, OSError) as error:
+            raise UserError(f"{self.path} is damaged ({error}). Copy it or write it again.") from error
+
+
+def as_text(column: pa.ChunkedArray) -> pa.ChunkedArray:
+    """Empty where a value is missing."""
+    if pa.types.is_floating(column.type):
+        column = pc.if_else(pc.is_nan(column), None, column)
+    return pc.utf8_trim_whitespace(column.cast(pa.string())).fill_null("")
+
+
+def plain_name(column: str) -> str:
+    return column.removeprefix(PREFIX)

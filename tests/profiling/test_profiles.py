@@ -1,0 +1,176 @@
+import csv
+import json
+
+import numpy as np
+import pandas as pd
+import pycytominer
+import pytest
+from click.testing import CliRunner
+from screens import SCORED, features_of, screen, write_table
+from sklearn.covariance import OAS
+
+import icvit
+from icvit.cli import program
+from icvit.errors import UserError
+from icvit.profiling import tables
+from icvit.profiling.normalisation import fit_whitening
+
+STRATA = ["Metadata_plate", "Metadata_well"]
+
+
+@pytest.fixture
+def out(tmp_path):
+    return tmp_path / "wells.parquet"
+
+
+@pytest.fixture
+def cells(tmp_path):
+    return screen(tmp_path / "cells.parquet", plates=2, fields=2, cells=3, width=12)
+
+
+def rewrite(path, change):
+    change(pd.read_parquet(path)).to_parquet(path)
+
+
+@pytest.mark.parametrize("statistic", ["median", "mean"])
+def test_aggregation_is_pycytominers_for_shuffled_uneven_wells_with_gaps(cells, out, statistic, monkeypatch):
+    frame = pd.read_parquet(cells).sample(frac=0.7, random_state=0).assign(count=lambda frame: np.arange(len(frame)))
+    frame.loc[frame.index[::4], "f3"] = np.nan
+    frame.to_parquet(cells, row_group_size=50)
+    monkeypatch.setattr(tables, "VALUES_AT_A_TIME", 5 * len(frame))
+    icvit.profile(cells, by="Plate, Metadata_well", out=out, aggregate=statistic)
+    ours, names = pd.read_parquet(out), features_of(frame)
+    theirs = pycytominer.aggregate(
+        frame, STRATA, names, operation=statistic, compute_object_count=True, object_feature="Metadata_id"
+    )
+    pd.testing.assert_frame_equal(ours[theirs.columns], theirs, rtol=0, atol=1e-9)
+    assert "Metadata_treatment" in ours and "Metadata_site" not in ours and features_of(ours) == names
+
+
+@pytest.mark.parametrize(
+    ("match", "fitted"), [(None, "Metadata_treatment == 'DMSO'"), ("treatment", "Metadata_role == 'fit'")]
+)
+def test_normalisation_is_pycytominers(cells, out, match, fitted):
+    icvit.profile(cells, **SCORED | {"match": match}, whiten=False, out=out)
+    ours = pd.read_parquet(out)
+    names = features_of(ours)
+    wells = pycytominer.aggregate(pd.read_parquet(cells), STRATA, names).merge(ours.drop(columns=names))
+    plates = wells.groupby("Metadata_plate")
+    theirs = pd.concat(
+        pycytominer.normalize(plate, names, samples=fitted, method="mad_robustize") for _, plate in plates
+    )
+    np.testing.assert_allclose(ours[names], theirs[names], rtol=0, atol=1e-9)
+    assert len(pycytominer.consensus(str(out), ["Metadata_treatment"], features=names)) == 13
+
+
+@pytest.mark.parametrize(("count", "width"), [(40, 7), (9, 30)])
+def test_whitening_is_the_inverse_root_of_scikit_learns_shrunk_covariance(count, width):
+    rng = np.random.default_rng(0)
+    controls = rng.normal(size=(count, width)) + 2 * rng.normal(size=(count, 1)) * rng.normal(size=width)
+    whiten, shrinkage = fit_whitening(controls + 9, np.zeros(count, int))
+    contrasts = np.linalg.svd(np.eye(count) - 1 / count)[0][:, :-1].T @ controls
+    oracle = OAS(assume_centered=True).fit(contrasts)
+    assert 0 < shrinkage < 1 and shrinkage == pytest.approx(oracle.shrinkage_)
+    matrix, covariance = whiten(np.eye(width)), oracle.covariance_ * width / np.trace(oracle.covariance_)
+    np.testing.assert_allclose(matrix @ covariance @ matrix, np.eye(width), atol=1e-9)
+
+
+def test_whitening_helps_with_many_controls_and_does_no_harm_with_few(tmp_path):
+    def gain(**layout):
+        scores = []
+        for seed in range(3):
+            cells = screen(tmp_path / "cells.parquet", hits=10, duds=0, effect=0.6, seed=seed, **layout)
+            options = SCORED | {"out": tmp_path / "wells.parquet"}
+            scores.append([icvit.profile(cells, **options, whiten=whiten)["map"] for whiten in (False, True)])
+        return np.diff(scores).mean()
+
+    assert gain(plates=3, controls=32) > 0.05
+    assert gain(plates=1, controls=8, repeats=3, width=400) > -0.01
+
+
+def test_features_without_spread_are_dropped_and_named(cells, out):
+    flat_on_one = lambda frame: frame["f1"].where(frame["Metadata_plate"] == "P0", np.float32(0.1))  # noqa: E731
+    rewrite(cells, lambda frame: frame.assign(f0=0.0, f1=flat_on_one, f2=np.inf))
+    result = icvit.profile(cells, **SCORED, out=out)
+    assert result["dropped_features"] == ["f0", "f1", "f2"] and "f0, f1, f2" in result["notes"][0]
+    profiles = pd.read_parquet(out)
+    assert len(features_of(profiles)) == 9 and profiles[features_of(profiles)].abs().max().max() < 100
+
+
+@pytest.mark.parametrize("hits", [1, 9])
+def test_two_controls_centre_their_plate_and_give_moderate_values(tmp_path, out, hits):
+    cells = screen(tmp_path / "cells.parquet", plates=6, controls=2, hits=hits, duds=0, width=500)
+    icvit.profile(cells, **SCORED, out=out)
+    profiles = pd.read_parquet(out)
+    values = profiles[features_of(profiles)]
+    centres = values[profiles["Metadata_treatment"] == "DMSO"].groupby(profiles["Metadata_plate"]).mean()
+    assert centres.abs().max().max() < 1e-9 and 1 < values.abs().quantile(0.95).median() < 10
+
+
+def test_wells_are_one_in_any_spelling_and_other_names_stay_text(tmp_path, out):
+    plates, wells = ["007", "007", "007", "007", "007", "7"], ["A10", "A1", "a01", "A01 ", "A2", "A1"]
+    cells = write_table(
+        tmp_path / "c.parquet", [[5], [1], [2], [30], [4], [6]], plate=plates, well=wells, id=[*"abcdef"]
+    )
+    icvit.profile(cells, by=["plate", "well"], out=out)
+    rows = pd.read_parquet(out)[[*STRATA, "Metadata_Object_Count", "Metadata_typical_id", "f0"]].to_numpy().tolist()
+    assert rows == [
+        ["007", "A1", 3, "c", 2],
+        ["007", "A2", 1, "e", 4],
+        ["007", "A10", 1, "a", 5],
+        ["7", "A1", 1, "f", 6],
+    ]
+
+
+def test_a_table_without_prefixes_keeps_its_numbers_out_of_the_features(cells, out):
+    rewrite(cells, lambda frame: frame.rename(columns=tables.plain_name).astype({"site": int}).assign(dose=0.5))
+    assert icvit.profile(cells, **SCORED | {"match": "treatment,dose"}, out=out)["features"] == 12
+    assert {"Metadata_dose", "Metadata_plate"} < set(pd.read_parquet(out))
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"by": "plate,wel"}, "no column 'wel'. Did you mean well?"),
+        ({"by": "well", "match": None, "control": None}, "mix the cells of several plates. Add plate"),
+        ({"match": "site"}, "the cells of one profile differ in 'site'"),
+        ({"control": "DMSO"}, "give a column and its value"),
+        ({"control": "treatment=DMS0"}, "Did you mean DMSO?"),
+        ({"control": "treatment=hit0"}, "each plate needs 2 control profiles, but P0 has 1, P1 has 1"),
+        ({"match": "plate,well"}, "no treatment has two wells"),
+        ({"match": None, "ranking": "r.csv"}, "--ranking needs --match"),
+    ],
+)
+def test_mistakes_are_named_and_nothing_is_written(cells, out, options, message):
+    with pytest.raises(UserError, match=message):
+        icvit.profile(cells, **SCORED | options, out=out)
+    assert not out.exists()
+
+
+def test_only_earlier_profiles_of_the_same_table_are_replaced(cells, out, tmp_path):
+    other, notes = screen(tmp_path / "other.parquet"), tmp_path / "notes.csv"
+    notes.write_text("mine")
+    for by in ("plate,well", "plate,well,site"):
+        icvit.profile(cells, by=by, out=out)
+    for source, options, message in [
+        (other, {"out": out}, "profiles of another table"),
+        (cells, {"out": other, "overwrite": True}, "not this command's to replace"),
+        (out, {"out": out, "overwrite": True}, "not this command's to replace"),
+        (cells, {"out": out, "ranking": notes, "overwrite": True}, "icvit did not write it"),
+        (notes, {"out": out}, "not a Parquet table"),
+    ]:
+        with pytest.raises(UserError, match=message):
+            icvit.profile(source, **SCORED, **options)
+    assert len(pd.read_parquet(out)) == 112 and notes.read_text() == "mine"
+
+
+def test_the_command_prints_a_ranking_and_writes_it_as_text(tmp_path, out):
+    cells = screen(tmp_path / "cells.parquet", hits=1, effect=2)
+    rewrite(cells, lambda frame: frame.replace({"hit0": "=1+1 [red]", "dud0": "007"}))
+    words = ["profile", str(cells), f"--out={out}", *(f"--{key}={value}" for key, value in SCORED.items())]
+    printed = CliRunner().invoke(program, [*words, f"--ranking={tmp_path / 'r.csv'}"], env={"COLUMNS": "120"}).stdout
+    assert printed.index("=1+1") < printed.index("007") and "1 of 10 are significant" in printed
+    result = json.loads(CliRunner().invoke(program, [*words, "--json"]).stdout)
+    rows = list(csv.DictReader((tmp_path / "r.csv").read_text().splitlines()))
+    assert rows[0]["treatment"] == "'=1+1 [red]" and len(rows) == 10
+    assert np.mean([float(row["map"]) for row in rows]) == pytest.approx(result["map"])
