@@ -3,7 +3,7 @@
 import functools
 import os
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
 
@@ -11,6 +11,7 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
 SECONDS_BETWEEN_PLAIN_LINES = 15
+NAMES_SHOWN = 8
 
 # Markup is off because messages quote users' file names and labels.
 stderr = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
@@ -31,6 +32,12 @@ def say(message: str) -> None:
 @functools.cache
 def say_once(message: str) -> None:
     say(message)
+
+
+def some(names: Sequence[str]) -> str:
+    """The first few, for a message."""
+    more = f" and {len(names) - NAMES_SHOWN:,} more" if len(names) > NAMES_SHOWN else ""
+    return ", ".join(names[:NAMES_SHOWN]) + more
 
 
 @contextmanager

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Collection, Iterable, Sequence
+from string import ascii_lowercase
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
@@ -122,6 +123,17 @@ def well_columns(names: Collection[str]) -> list[str]:
         return plate + well
     # A bare `row` and `column` may be those of a pixel or a tile.
     return plate + row + column if row and column and (plate or row[0].lower() != "row") else []
+
+
+def well_name(*parts: str) -> str:
+    """`b3` for B03, b-3 and r02c03, and for a row B or 2 with a column 3. Other names are only put in lower case."""
+    typed = " ".join(part.strip().lower() for part in parts)
+    if lettered := re.fullmatch(r"([a-z]{1,2})[\s_:.-]*(\d{1,3})([.,]0+)?", typed):
+        return f"{lettered[1]}{int(lettered[2])}"
+    counted = re.fullmatch(r"r?(\d{1,2})(?:[.,]0+)?[ c](\d{1,3})([.,]0+)?", typed)
+    if counted and 1 <= (row := int(counted[1])) <= 52:
+        return f"{'a' * (row > 26)}{ascii_lowercase[(row - 1) % 26]}{int(counted[2])}"
+    return typed
 
 
 def wells_of(rows: pa.Table) -> Text | None:

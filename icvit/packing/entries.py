@@ -20,6 +20,7 @@ class Entry:
     columns: dict[str, str] = field(default_factory=dict)
     fault: str | None = None  # what the listing found wrong, to be reported with the unreadable files
     target: float | Origin | None = None  # what `--target` names: a number, or a label raster
+    mask: Origin | None = None  # what `--objects` names. Its column `object` says which one the entry is
 
     @property
     def image(self) -> str:
@@ -32,7 +33,7 @@ class Entry:
 
     def stamp(self) -> str:
         """Changes when the files or what is said about them do."""
-        files = [origin.stamp() for origin in self.origins]
+        files = [origin.stamp() for origin in (*self.origins, self.mask) if origin]
         target = [] if self.target is None else [self.raster.stamp() if self.raster else self.target]
         return digest(self.id, files, self.label, self.split, self.group, self.channels, self.columns, *target)
 

@@ -22,7 +22,7 @@ BINARY = "Pass --binary to learn all objects against the background, 0"
 def with_raster_faults(entries: Sequence[Entry], found: Survey, options: Options, workers: int | None) -> list[Entry]:
     """Entries whose raster cannot be read, or does not lie on their image, get that as their `fault`."""
     distinct = dict.fromkeys(entry.raster for entry in entries)
-    rasters = survey([Entry("", (raster,)) for raster in distinct if raster], _reading(options), workers)
+    rasters = survey([Entry("", (raster,)) for raster in distinct if raster], raster_options(options), workers)
 
     def checked(entry: Entry) -> Entry:
         if not entry.raster or entry.fault or not found.headers.get(entry.origins):
@@ -31,7 +31,7 @@ def with_raster_faults(entries: Sequence[Entry], found: Survey, options: Options
             return replace(entry, fault=failure)
         try:
             with blaming(entry.raster):
-                _check_fits(entry, found.headers[entry.origins], rasters.headers[entry.raster,])
+                check_fits(entry, found.headers[entry.origins], rasters.headers[entry.raster,])
         except UserError as error:
             return replace(entry, fault=str(error))
         return entry
@@ -39,7 +39,7 @@ def with_raster_faults(entries: Sequence[Entry], found: Survey, options: Options
     return [checked(entry) for entry in entries]
 
 
-def _check_fits(entry: Entry, images: Sequence[Header], rasters: Sequence[Header]) -> None:
+def check_fits(entry: Entry, images: Sequence[Header], rasters: Sequence[Header]) -> None:
     name = entry.origins[0]
     require(
         not str(entry.raster).lower().endswith((".jpg", ".jpeg")),
@@ -76,7 +76,7 @@ def _on_one_grid(image: Header, other: Placement) -> bool:
 
 def read_labels(raster: Origin, series: int, plane: dict[str, int], window: Window, options: Options) -> np.ndarray:
     """(h, w) int32: the raster's own values, or 0 and 1 under `--binary`, and -1 for unlabelled pixels."""
-    with open_images([raster], _reading(options)) as images:
+    with open_images([raster], raster_options(options)) as images:
         header = images[series].header
         pixels = images[series].read(plane if header.planes else {}, window)
         colours = pixels[: 1 if len(pixels) == 2 else 3]  # without alpha
@@ -100,7 +100,7 @@ def read_labels(raster: Origin, series: int, plane: dict[str, int], window: Wind
         return np.where(labelled, values != 0 if options.binary else values.astype(np.int32), np.int32(UNLABELLED))
 
 
-def _reading(options: Options) -> Options:
+def raster_options(options: Options) -> Options:
     axes = (options.axes or "").replace("C", "")
     return Options(axes=axes if len(axes) > 2 else None, reduce={"Z": "each", "T": "each"})
 
@@ -153,7 +153,7 @@ def check_not_instances(entries: Sequence[Entry], options: Options) -> None:
 
 
 def _middle(raster: Origin, options: Options) -> np.ndarray:
-    with open_images([raster], _reading(options)) as images:
+    with open_images([raster], raster_options(options)) as images:
         header = images[0].header
     height, width = min(header.height, EXAMINED_SIDE), min(header.width, EXAMINED_SIDE)
     window = Window((header.height - height) // 2, (header.width - width) // 2, height, width)

@@ -8,6 +8,7 @@ from icvit.errors import UserError, require, suggest
 
 SPLITS = ("train", "val", "test")
 REDUCTIONS = ("max", "mean", "middle", "each")
+BLANKS = ("neighbours", "outside")
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,8 @@ class Options:
     target: str | None = None  # a column
     ignore: float | None = None  # the target's value for "not known"
     binary: bool = False  # every value of a label raster but 0 is one class
+    objects: str | None = None  # a column of masks
+    blank: str | None = None  # what of an object's crop is hidden
 
     def __post_init__(self) -> None:
         require(
@@ -42,6 +45,9 @@ class Options:
             self.target or (self.ignore is None and not self.binary),
             "--ignore and --binary say how to read a target. Name its column with --target.",
         )
+        require(self.crop or not self.objects, "--objects needs the side of each crop, such as --crop 64.")
+        require(self.objects or not self.blank, "--blank needs masks. Name their column with --objects.")
+        require(self.blank in (None, *BLANKS), f"--blank {self.blank} is not known. {suggest(str(self.blank), BLANKS)}")
         require(math.isfinite(self.ignore or 0), "--ignore takes a finite number. NaN is always unlabelled.")
         require(not (self.binary and self.ignore == 0), "--binary takes 0 as the background. Leave --ignore 0 out.")
         for option, value, least in (("tile", self.tile, 1), ("crop", self.crop, 1), ("seed", self.seed, 0)):

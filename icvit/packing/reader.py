@@ -31,6 +31,24 @@ class Window(NamedTuple):
     def slices(self) -> tuple[slice, slice]:
         return slice(self.y, self.y + self.height), slice(self.x, self.x + self.width)
 
+    @classmethod
+    def around(cls, centre: tuple[int, int], side: int) -> "Window":
+        return cls(centre[0] - side // 2, centre[1] - side // 2, side, side)
+
+    def within(self, height: int, width: int) -> "Window":
+        """The part that lies in an image of that size."""
+        y, x = max(self.y, 0), max(self.x, 0)
+        return Window(y, x, min(self.y + self.height, height) - y, min(self.x + self.width, width) - x)
+
+    def cut(self, pixels: np.ndarray, fill: float) -> np.ndarray:
+        """Of (..., H, W), with `fill` past their edge."""
+        inside = self.within(*pixels.shape[-2:])
+        if inside == self:
+            return pixels[..., *self.slices]
+        padded = np.full((*pixels.shape[:-2], self.height, self.width), fill, pixels.dtype)
+        padded[..., *inside._replace(y=inside.y - self.y, x=inside.x - self.x).slices] = pixels[..., *inside.slices]
+        return padded
+
 
 @dataclass(frozen=True, slots=True)
 class Header:

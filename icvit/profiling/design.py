@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 import pyarrow.compute as pc
 
-from icvit.console import say
+from icvit.console import say, some
 from icvit.data.groups import numbered
 from icvit.errors import UserError, require, suggest
 from icvit.profiling.layout import Columns, Layout, Places, describe, members
@@ -14,7 +14,6 @@ from icvit.profiling.normalisation import LEAST_FOR_SPREAD
 from icvit.profiling.tables import FeatureTable, as_text, plain_name
 
 LEAST_CONTROLS = 2  # profiles on each plate
-NAMES_SHOWN = 8
 
 
 @dataclass(frozen=True)
@@ -97,8 +96,3 @@ class Design:
         ]:
             say(f"These differ only in capitals, and count as two treatments: {some(twins)}.")
         return numbers, names
-
-
-def some(names: Sequence[str]) -> str:
-    more = f" and {len(names) - NAMES_SHOWN:,} more" if len(names) > NAMES_SHOWN else ""
-    return ", ".join(names[:NAMES_SHOWN]) + more

@@ -8,7 +8,7 @@ from typing import NamedTuple, Self
 import numpy as np
 import pyarrow as pa
 
-from icvit.data.groups import PLATE, column_like, numbered, unified, well_columns
+from icvit.data.groups import PLATE, column_like, numbered, well_columns, well_name
 from icvit.profiling.tables import FeatureTable, as_text
 
 Columns = Mapping[str, pa.ChunkedArray]
@@ -37,7 +37,9 @@ class Places(NamedTuple):
         for name in names:
             own, distinct = numbered(as_text(columns[name]))
             if name in self.well:  # A1 is A01, and sorts before A10
-                own = np.unique([*map(sort_key, unified(distinct).to_pylist())], return_inverse=True)[1][own]
+                own = np.unique([sort_key(well_name(well)) for well in distinct.to_pylist()], return_inverse=True)[1][
+                    own
+                ]
             numbers = np.unique(numbers * len(distinct) + own, return_inverse=True)[1]
         return numbers
 

@@ -5,10 +5,10 @@ from dataclasses import dataclass, field
 import numpy as np
 import pyarrow as pa
 
-from icvit.console import say
+from icvit.console import say, some
 from icvit.errors import UserError, require
 from icvit.profiling.aggregation import Aggregation
-from icvit.profiling.design import Design, some
+from icvit.profiling.design import Design
 from icvit.profiling.layout import Columns, Layout, describe, members
 from icvit.profiling.normalisation import LEAST_TO_SPARE, normalise, spare_controls
 from icvit.profiling.ranking import FALSE_DISCOVERY_RATE, Result, Screen, rank_treatments

@@ -68,9 +68,9 @@ def _entry(row: dict[str, str], folder: str, centres: bool, remap: str | None) -
     centre = _centre(cells) if centres else None
     return Entry(
         id=";".join(paths) + (f"#y{centre[0]}x{centre[1]}" if centre else ""),
-        origins=tuple(_locate(path, folder, remap) for path in paths),
+        origins=tuple(locate(path, folder, remap) for path in paths),
         label=cells.get("label") or None,
-        split=_split(cells["split"]) if "split" in cells else None,
+        split=split_in(cells["split"]) if "split" in cells else None,
         group=cells.get("group") or None,
         channels=channels,
         centre=centre,
@@ -101,7 +101,7 @@ def _load_data_files(row: dict[str, str], cells: dict[str, str]) -> tuple[tuple[
     return tuple(paths.values()), tuple(paths)
 
 
-def _locate(path: str, folder: str, remap: str | None) -> File:
+def locate(path: str, folder: str, remap: str | None) -> File:
     old, _, new = (remap or "").replace("\\", "/").partition("=")
     if old and f"{path}/".startswith(old.rstrip("/") + "/"):
         path = f"{Path(new).absolute()}/{path[len(old) :]}"
@@ -117,7 +117,7 @@ def _locate(path: str, folder: str, remap: str | None) -> File:
     return File(str(whole.resolve() if ".." in whole.parts else whole))
 
 
-def _split(cell: str) -> str:
+def split_in(cell: str) -> str:
     split = split_named(cell)
     if split is None:
         raise UserError(f"the split is '{cell}'. Use one of {', '.join(SPLITS)} in every row.")

@@ -10,7 +10,7 @@ from pathlib import Path
 from icvit.data.groups import find_column
 from icvit.errors import UserError, require, suggest
 from icvit.packing.entries import Entry
-from icvit.packing.listings.manifests import _locate
+from icvit.packing.listings.manifests import locate
 from icvit.packing.options import Options
 from icvit.packing.origins import Origin
 from icvit.packing.readers.base import image_suffixes
@@ -44,7 +44,7 @@ def with_targets(entries: list[Entry], options: Options, source: Path, remap: st
             require(targets, "every number in it is ignored. Correct --ignore.")
         else:
             folder = str((source if source.is_dir() else source.parent).absolute())
-            files = {cell: _locate(cell.replace("\\", "/"), folder, remap) for cell in filled}
+            files = {cell: locate(cell.replace("\\", "/"), folder, remap) for cell in filled}
             require(
                 any(Path(file.path).exists() for file in files.values()),
                 f"'{next(iter(filled))}' is neither a number nor a file. Give plain numbers, or paths relative to the "
