@@ -6,7 +6,7 @@ import os
 import subprocess
 import sys
 import time
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -88,7 +88,7 @@ def build(folder: Path, samples: int, sources: int, channels: int) -> None:
             for pattern in ("{}.tar", "index/{}.parquet"):
                 os.link(folder / "model" / pattern.format(shard.name), source / pattern.format(name))
         manifest = replace(model.manifest, name=source.name, shards=[replace(shard, name=name) for name in names])
-        (source / "manifest.json").write_text(json.dumps(asdict(manifest)))
+        (source / "manifest.json").write_text(manifest.to_json())
 
 
 def measure(folder: str, step: int, seconds: float) -> dict[str, float]:

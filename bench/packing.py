@@ -1,6 +1,7 @@
 """How fast `icvit shards` is, and how much memory it takes."""
 
 import io
+import itertools
 import os
 import shutil
 import statistics
@@ -20,8 +21,10 @@ import tifffile
 from bench import inputs
 from bench.harness import Result
 from bench.inputs import DISTINCT_IMAGES, camera_like
+from icvit.data.shards import Source
 
 WORKERS = 2
+INDIAN_PINES = Path(__file__).parents[2] / "shared/data/indian_pines/manifest.csv"
 
 
 def write_images(folder: Path, count: int, shape: tuple[int, ...]) -> list[Path]:
@@ -103,10 +106,10 @@ def speed(scratch: Path) -> Result:
     rounds = [[timed(work, scratch)[0] for work in contenders.values()] for _ in range(3)]
     rates = [len(paths) / statistics.median(times) for times in zip(*rounds, strict=True)]
     rows = {
-        name: {"images_per_s": rate, "speed_ratio": rate / rates[0]}
+        name: {"images_per_s": rate, "speed_ratio": rate / rates[0], "share_of_codec": rate / rates[-1]}
         for name, rate in zip(contenders, rates, strict=True)
     }
-    return Result("Packing 5 x 512 x 512, beside tifffile + ShardWriter and the codec alone", rows, "2 times the loop")
+    return Result("Packing 5 x 512 x 512, beside tifffile + ShardWriter and the codec alone", rows, "75% of the codec")
 
 
 def scaling(scratch: Path) -> Result:
@@ -131,4 +134,47 @@ def scene(scratch: Path) -> Result:
     )
 
 
-BENCHMARKS = {"packing": speed, "packing-scaling": scaling, "packing-scene": scene}
+def small_planes(scratch: Path) -> Result:
+    """Indian Pines where it lies beside the checkout, and else a made-up scene with as many bands."""
+    import torch
+
+    from icvit.commands.train import open_run
+    from icvit.packing.listings.dispatch import list_source
+    from icvit.packing.options import Options
+    from icvit.packing.pack import pack
+
+    table, rows, makers = INDIAN_PINES, {}, {}
+    if not table.exists():
+        (path,), table = write_images(scratch, 1, (200, 70, 70)), scratch / "crops.csv"
+        table.write_text("path,x,y\n" + "".join(f"{path},{x},{y}\n" for x in range(4, 66) for y in range(4, 66)))
+    entries = list_source(table, centres=True)
+    for name, single in (("a member for each plane", True), ("shared members", False)):
+        out, started = scratch / name, time.process_time()
+        source = pack(entries, out, "crops", Options(crop=8), single_planes=single, workers=1)
+        stored = sum(path.stat().st_size for path in out.rglob("*") if path.is_file())
+        rows[name] = {"size_to_raw": stored / (source.count() * 200 * 8 * 8 * 2)}
+        rows[name]["packed_per_s"] = source.count() / (time.process_time() - started)
+        run = open_run("pretrain", "tiny", "batch_size=128", "eval_every=0", data=out, out=scratch / "run")
+        makers[name, "pretraining_loader_per_s"] = run.build(torch.device("cpu")).batches
+        makers[name, "whole_images_per_s"] = partial(read_whole_images, source)
+    seconds = dict.fromkeys(makers, 0.0)
+    for step, key in itertools.product(range(17), makers):  # a pass, with its reading of the index
+        started = time.process_time()
+        makers[key](step)
+        seconds[key] += time.process_time() - started
+    for (name, column), spent in seconds.items():
+        rows[name][column] = 17 * 128 / spent
+    return Result(f"Crops of 200 x 8 x 8 from {table.parent.name}, on one core", rows, "1.3 times raw, and no slower")
+
+
+def read_whole_images(source: Source, step: int) -> None:
+    for slot in range(128 * step, 128 * (step + 1)):
+        source.read(0, slot, range(200))
+
+
+BENCHMARKS = {
+    "packing": speed,
+    "packing-small-planes": small_planes,
+    "packing-scaling": scaling,
+    "packing-scene": scene,
+}

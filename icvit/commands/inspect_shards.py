@@ -1,6 +1,8 @@
 """`icvit inspect` for a packed set: its channels, splits and integrity."""
 
+import textwrap
 from collections import Counter, defaultdict
+from collections.abc import Iterator
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -49,7 +51,7 @@ def _damage(source: Source) -> list[str]:
             for slot in range(shard.samples):
                 try:
                     source.read(number, slot, source.channel_indices(None))
-                    if source.manifest.target and source.manifest.target.kind == "raster":
+                    if source.has_label_rasters:
                         source.read_target(number, slot)
                 except DamagedSampleError as error:
                     messages.append(str(error))
@@ -67,6 +69,8 @@ def _describe(source: Source) -> dict[str, Any]:
         "dtype": manifest.dtype,
         "height": list(manifest.height),
         "width": list(manifest.width),
+        "pixel_sizes": _counted(table, {"pixel_size_y": "y", "pixel_size_x": "x", "pixel_unit": "unit"}),
+        "crs": _counted(table, {"crs": "name"}),
         "shards": len(manifest.shards),
         "bytes": sum(shard.bytes for shard in manifest.shards),
         "splits": {split: source.count(split) for split in SPLITS if source.count(split)},
@@ -77,6 +81,18 @@ def _describe(source: Source) -> dict[str, Any]:
         "duplicates": _duplicates_across_splits(table),
     }
     return description | {"warnings": _warnings(description)}
+
+
+def _counted(table: pa.Table, columns: dict[str, str]) -> list[dict[str, Any]]:
+    """The commonest values that the files state, under new names and with their numbers of samples."""
+    present = [name for name in columns if name in table.column_names]
+    if not present:
+        return []
+    counts = table.select(present).group_by(present, use_threads=False).aggregate([([], "count_all")])
+    counts = counts.filter(counts[present[0]].is_valid()).sort_by([("count_all", "descending")])[:MOST_LISTED]
+    return [
+        {new: row.get(old) for old, new in (columns | {"count_all": "samples"}).items()} for row in counts.to_pylist()
+    ]
 
 
 def _target(source: Source, table: pa.Table) -> dict[str, Any] | None:
@@ -161,8 +177,9 @@ def print_shards(report: dict[str, Any]) -> None:
         megabytes = source["bytes"] / 1e6
         size = " x ".join(" to ".join(map(str, dict.fromkeys(source[side]))) for side in ("height", "width"))
         stdout.print(
-            f"{source['name']}: {source['samples']:,} samples, {size} px, {source['dtype']}, {megabytes:,.1f} MB\n"
+            f"{source['name']}: {source['samples']:,} samples, {size} px, {source['dtype']}, {megabytes:,.1f} MB"
         )
+        stdout.print(*_placement_lines(source), "", sep="\n", soft_wrap=True)
         stdout.print(_channel_table(source), "", _class_table(source), "")
         if source["target"]:
             stdout.print(_target_table(source["target"]), "")
@@ -171,6 +188,17 @@ def print_shards(report: dict[str, Any]) -> None:
         if not source["warnings"]:
             stdout.print("No constant or saturated channel, and no duplicate across splits.")
         stdout.print("Every checksum matches.\n" if source["checksums_verified"] else "")
+
+
+def _placement_lines(source: dict[str, Any]) -> Iterator[str]:
+    sizes: Counter[str] = Counter()
+    for size in source["pixel_sizes"]:
+        sizes[f"{size['y']:.4g} x {size['x']:.4g} {size['unit'] or ''}".strip()] += size["samples"]
+    systems = {textwrap.shorten(crs["name"].replace(",", ", "), 60): crs["samples"] for crs in source["crs"]}
+    for title, counts in (("Pixel size", sizes), ("CRS", systems)):
+        named = [name + f" ({count:,} samples)" * (count < source["samples"]) for name, count in counts.items()]
+        if named:
+            yield f"{title}: {', '.join(named)}"
 
 
 def _channel_table(source: dict[str, Any]) -> Table:

@@ -41,13 +41,23 @@ INDEX_SCHEMA = pa.schema(
         "height": pa.int32(),
         "width": pa.int32(),
         "nodata": pa.float64(),
-        "offsets": pa.list_(pa.int64()),  # these three have one entry per channel, then one for a label raster
+        "offsets": pa.list_(pa.int64()),  # these three have an entry for each member of planes, then for a label raster
         "sizes": pa.list_(pa.int64()),
         "checksums": pa.list_(pa.uint32()),
     }
 )
 # These identify a sample under any name. Shards of the first release lack these, and they are no part of a fingerprint.
 IDENTITY_SCHEMA = pa.schema({"digests": pa.list_(pa.uint64()), "files": pa.list_(pa.uint64())})
+# These are there where the files state them, and are no part of a fingerprint either.
+PLACEMENT_SCHEMA = pa.schema(
+    {
+        "pixel_size_y": pa.float64(),
+        "pixel_size_x": pa.float64(),
+        "pixel_unit": pa.string(),
+        "crs": pa.string(),
+        "transform": pa.list_(pa.float64()),  # the sample's own
+    }
+)
 TARGET_COLUMNS = {"number": pa.field("target", pa.float64()), "raster": pa.field("labelled_pixels", pa.int64())}
 TargetKind = Literal["number", "raster"]
 UNLABELLED = -1  # in a label raster
@@ -115,11 +125,13 @@ class Manifest:
     width: tuple[int, int]
     by_wells: bool = True  # false where `--group` or a published split has taken the place of wells
     target: TargetColumn | None = None
+    planes_per_member: int = 1  # small planes share one
 
     def __post_init__(self) -> None:
         numbers = [value for channel in self.channels for value in astuple(channel)[1:]]
         named = all(re.fullmatch(SHARD_NAME, shard.name) and shard.name[:-7] == shard.split for shard in self.shards)
         counted = all(operator.index(shard.samples) > 0 < operator.index(shard.bytes) for shard in self.shards)
+        counted &= operator.index(self.planes_per_member) > 0
         if not (self.shards and named and counted and numbers and all(map(math.isfinite, numbers))):
             raise ValueError("its channels or shards are not valid")
         if np.dtype(self.dtype).kind not in "uif":
@@ -141,12 +153,13 @@ class Manifest:
     def to_json(self) -> str:
         """Without the keys that have their defaults, so that the first release reads what it can."""
         stated = {key: value for key, value in asdict(self).items() if value != getattr(Manifest, key, ...)}
-        return json.dumps({"format_version": FORMAT_VERSION if self.target else 1} | stated, indent=1)
+        version = FORMAT_VERSION if self.target or self.planes_per_member > 1 else 1
+        return json.dumps({"format_version": version} | stated, indent=1)
 
 
-def encode_plane(plane: np.ndarray) -> bytes:
-    """(H, W) -> the bytes of an `.npy.zst` member."""
-    stored = np.ascontiguousarray(plane, plane.dtype.newbyteorder("<"))
+def encode_array(array: np.ndarray) -> bytes:
+    """The bytes of an `.npy.zst` member."""
+    stored = np.ascontiguousarray(array, array.dtype.newbyteorder("<"))
     return bytes(imagecodecs.zstd_encode(_npy_header(stored.shape, stored.dtype.str) + stored.data, level=1))
 
 
@@ -185,7 +198,7 @@ def stored_digests(index: pa.Table) -> np.ndarray:
 
 
 def _read_locations(index: str, shard: Shard) -> dict[str, np.ndarray]:
-    """Where a shard's planes lie: (samples, C) offsets, sizes and checksums; (samples,) height, width and nodata."""
+    """(samples, members) offsets, sizes and checksums; (samples,) height, width and nodata."""
     table = _read_index(index, shard, ["offsets", "sizes", "checksums", "height", "width", "nodata"])
     narrow = np.uint32 if shard.bytes < 2**32 else np.int64  # every worker holds hundreds of these
     return {
@@ -228,6 +241,10 @@ class Source:
         """Changes with any pixel, label, target, split or channel name, and not with where the folder lies."""
         content = [self.channel_names, [(shard.split, shard.digest) for shard in self.manifest.shards]]
         return hashlib.sha256(json.dumps(content).encode()).hexdigest()[:16]
+
+    @property
+    def has_label_rasters(self) -> bool:
+        return self.manifest.target is not None and self.manifest.target.kind == "raster"
 
     def count(self, split: str | None = None) -> int:
         return sum(shard.samples for shard in self.manifest.shards if split in (None, shard.split))
@@ -319,7 +336,7 @@ class Source:
         counts, digests = [shard.samples for shard in self.manifest.shards], []
         for at in map(self._locations, range(len(counts))):
             members = at["sizes"].astype(np.uint64) << np.uint64(32) | at["checksums"].astype(np.uint64)
-            digests.append(image_digests(members[:, : len(self.channel_names)]))
+            digests.append(image_digests(members[:, :-1] if self.has_label_rasters else members))
         return np.concatenate(digests)[np.cumsum([0, *counts])[rows["shard"].to_numpy()] + rows["slot"].to_numpy()]
 
     def _table(self, split: str | None, identified: bool) -> pa.Table:
@@ -339,17 +356,24 @@ class Source:
         return pa.concat_tables(parts, promote_options="default").sort_by("row")
 
     def read(self, shard: int, slot: int, channels: Sequence[int]) -> np.ndarray:
-        """(len(channels), H, W), as stored. No other channel is read."""
-        planes = np.empty((len(channels), *self.shape(shard, slot)), self.manifest.dtype)
-        for plane, channel in zip(planes, channels, strict=True):
-            member = self._member(shard, slot, channel, f"channel '{self.channel_names[channel]}'")
-            plane[:] = _pixels(member, plane.dtype, plane.shape)
+        """(len(channels), H, W), as stored. Only the members that hold these channels are read."""
+        shape, together = self.shape(shard, slot), self.manifest.planes_per_member
+        planes = np.empty((len(channels), *shape), self.manifest.dtype)
+        stacks: dict[int, np.ndarray] = {}
+        for index, channel in enumerate(channels):
+            number, place = divmod(channel, together)
+            if number not in stacks:
+                stacks = stacks if together > 1 else {}  # a large plane is not held twice
+                member = self._member(shard, slot, number, f"channel '{self.channel_names[channel]}'")
+                count = min(together, len(self.channel_names) - number * together)
+                stacks[number] = _pixels(member, planes.dtype, (count, *shape))
+            planes[index] = stacks[number][place]
         return planes
 
     def read_target(self, shard: int, slot: int) -> np.ndarray:
         """(H, W) int64: each pixel's place in the target's `values`, or -1 where it is unlabelled."""
         target = self.manifest.target
-        if target is None or target.kind != "raster":
+        if target is None or not self.has_label_rasters:
             raise UserError(f"{self.name} has no label rasters. Name their column with `icvit shards --target`.")
         labels = _pixels(self._member(shard, slot, -1, "the label raster"), np.dtype("<i4"), self.shape(shard, slot))
         return np.searchsorted([UNLABELLED, *target.values], labels).astype(np.int64, copy=False) - 1

@@ -16,7 +16,7 @@ SKIPPED = "skipped.csv"
 JOURNAL = f"{STAGING}/journal.json"
 RECORDS = "index/_record-" + "[0-9a-f]" * 16 + ".json"
 OWN_NAME = re.compile(rf"{SHARD_NAME}\.tar|index/({SHARD_NAME}\.parquet|_record-\w{{16}}\.json)|{SKIPPED}")
-FIRST_MEMBER = re.compile(rb"\d{9}\.c000\.npy\.zst")
+FIRST_MEMBER = re.compile(rb"\d{9}\.c000(-\d{3})?\.npy\.zst")
 UNREADABLE = (OSError, ValueError, KeyError, TypeError, UserError)
 
 

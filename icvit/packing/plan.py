@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import statistics
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -19,6 +20,8 @@ from icvit.packing.survey import Layout, Survey
 SHARD_SAMPLES = 4096
 SHARD_BYTES = 256_000_000  # before compression
 BLOCK_BYTES = 32_000_000  # neighbouring tiles and crops are read together, up to this much
+SMALL_PLANE_BYTES, MANY_PLANES = 4096, 8  # a member's header and padding take about 770 bytes
+SHARED_MEMBER_BYTES = 8192  # to decode so many takes little longer than to decode none
 
 
 class Sample(NamedTuple):
@@ -125,6 +128,15 @@ def _block(window: Window, header: Header, pixel_bytes: int) -> tuple[int, int]:
     pixels = BLOCK_BYTES // pixel_bytes
     width = min(max(pixels // window.height, window.width), header.width)
     return window.y // max(pixels // width, window.height), window.x // width
+
+
+def planes_per_member(samples: Sequence[Sample], layout: Layout) -> int:
+    """One, unless a set has many planes that are too small to be worth a tar header each."""
+    pixels = statistics.median_low([sample.window.height * sample.window.width for sample in samples] or [0])
+    channels, size = len(layout.names), pixels * np.dtype(layout.dtype).itemsize
+    if channels < MANY_PLANES or not 0 < size < SMALL_PLANE_BYTES:
+        return 1
+    return math.ceil(channels / math.ceil(channels * size / SHARED_MEMBER_BYTES))
 
 
 def plan_shards(samples: Sequence[Sample], layout: Layout, seed: int) -> Iterator[tuple[str, list[Sample]]]:

@@ -29,6 +29,7 @@ class Record:
     format_version: int = FORMAT_VERSION
     by_wells: bool = True
     target_kind: TargetKind | None = None
+    planes_per_member: int = 0  # 0 until the first samples are planned
 
     @property
     def shards(self) -> list[Shard]:
@@ -41,6 +42,7 @@ class Record:
             fields = json.loads(path.read_bytes())
             check_format(path, fields["format_version"], FORMAT_VERSION)
             fields["receipts"] = [Receipt.from_json(receipt) for receipt in fields["receipts"]]
+            fields.setdefault("planes_per_member", 1)
             return cls(**fields | {"options": Options(**fields["options"]), "layout": Layout(**fields["layout"])})
         except (OSError, ValueError, KeyError, TypeError) as error:
             raise UserError(
@@ -73,7 +75,8 @@ class Record:
         heights = [height for receipt in self.receipts for height in receipt.heights]
         widths = [width for receipt in self.receipts for width in receipt.widths]
         height, width = (min(heights), max(heights)), (min(widths), max(widths))
-        return Manifest(name, self.layout.dtype, channels, self.shards, height, width, self.by_wells, self.target())
+        later = self.by_wells, self.target(), self.planes_per_member
+        return Manifest(name, self.layout.dtype, channels, self.shards, height, width, *later)
 
 
 def record_path(folder: Path, shards: list[Shard]) -> Path:

@@ -1,41 +1,41 @@
 """One shard: its samples read, encoded and written, with its index and a receipt."""
 
-import io
 import itertools
 import json
-import os
-import tarfile
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from icvit.data.digests import plane_digest
-from icvit.data.moments import Moments, valid_values
+from icvit.data.moments import ChannelMoments, Moments, valid_values
 from icvit.data.shards import (
     IDENTITY_SCHEMA,
     INDEX_SCHEMA,
+    PLACEMENT_SCHEMA,
     TARGET_COLUMNS,
     UNLABELLED,
     USER_COLUMN_PREFIX,
     Shard,
     TargetKind,
     checksum,
-    encode_plane,
+    encode_array,
 )
 from icvit.errors import UserError
 from icvit.files import atomic, write_text
 from icvit.packing.entries import digest
 from icvit.packing.label_rasters import pixels_by_value, read_labels
 from icvit.packing.options import Options
+from icvit.packing.placement import Placement
 from icvit.packing.plan import Sample
 from icvit.packing.reader import Window, open_images
 from icvit.packing.survey import Layout
+from icvit.packing.tar import Tar, writing_tar
 
 
 @dataclass(frozen=True)
@@ -47,6 +47,7 @@ class ShardPlan:
     layout: Layout
     options: Options
     target_kind: TargetKind | None
+    planes_per_member: int
     key: str  # a hash of everything that decides the shard's content
 
 
@@ -70,12 +71,19 @@ class Receipt:
         return cls(**fields)
 
 
+@dataclass
+class _Tally:
+    moments: ChannelMoments
+    labelled: Counter[int] = field(default_factory=Counter)
+    empty_tiles: int = 0
+    problems: dict[str, str] = field(default_factory=dict)
+
+
 class _Encoded(NamedTuple):
     sample: Sample
-    nodata: float | None
     members: dict[str, bytes]  # by suffix
     digests: list[int]
-    target: dict[str, float | None]  # its column of the index
+    about: dict[str, Any]  # columns of the index
 
 
 def shard_files(folder: Path, name: str) -> tuple[Path, Path]:
@@ -94,30 +102,27 @@ def earlier_receipt(task: ShardPlan) -> Receipt | None:
 
 
 def write_shard(task: ShardPlan) -> Receipt:
-    receipt, saved = Receipt(task.key, [Moments() for _ in task.layout.names]), task.folder / f"{task.name}.json"
+    saved, tally = task.folder / f"{task.name}.json", _Tally(ChannelMoments(len(task.layout.names)))
     saved.unlink(missing_ok=True)
-    tar, index = shard_files(task.folder, task.name)
-    labelled: Counter[int] = Counter()
-    with atomic(tar) as partial, partial.open("wb", buffering=2**16) as file:
-        rows = _write_tar(file, _shuffled(task, receipt, labelled), task.layout.names)
-    receipt.labelled = sorted(labelled.items())
-    _drop_from_page_cache(tar)
+    path, index = shard_files(task.folder, task.name)
+    with writing_tar(path) as tar:
+        rows = [_add_sample(tar, encoded, task) for encoded in _shuffled(task, tally)]
+    receipt = Receipt(task.key, tally.moments.result(), empty_tiles=tally.empty_tiles, problems=tally.problems)
+    receipt.labelled = sorted(tally.labelled.items())
     if rows:
         _write_index(index, rows)
-        unsaid = ("offsets", "sizes", *IDENTITY_SCHEMA.names)
-        content = [[value for column, value in row.items() if column not in unsaid] for row in rows]
-        columns = [column for column in rows[0] if column not in IDENTITY_SCHEMA.names]
-        receipt.shard = Shard(task.name, task.split, len(rows), tar.stat().st_size, digest(columns, content))
+        receipt.shard = Shard(task.name, task.split, len(rows), tar.size, _digest(rows))
         receipt.heights, receipt.widths = (_span(row[side] for row in rows) for side in ("height", "width"))
     write_text(saved, json.dumps(asdict(receipt)))
     return receipt
 
 
-def _drop_from_page_cache(path: Path) -> None:
-    """The next shard then reuses these pages, which costs the kernel far less than finding fresh ones."""
-    if hasattr(os, "posix_fadvise"):
-        with path.open("rb") as file:
-            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+def _digest(rows: list[dict[str, Any]]) -> str:
+    """Without the columns that the first release lacked, so that the same images keep their fingerprint."""
+    later = {*IDENTITY_SCHEMA.names, *PLACEMENT_SCHEMA.names}
+    unsaid = {"offsets", "sizes", *later}
+    content = [[value for column, value in row.items() if column not in unsaid] for row in rows]
+    return digest([column for column in rows[0] if column not in later], content)
 
 
 def _span(values: Iterable[int]) -> list[int]:
@@ -125,52 +130,47 @@ def _span(values: Iterable[int]) -> list[int]:
     return [ordered[0], ordered[-1]]
 
 
-def _shuffled(task: ShardPlan, receipt: Receipt, labelled: Counter[int]) -> Iterable[_Encoded]:
+def _shuffled(task: ShardPlan, tally: _Tally) -> Iterable[_Encoded]:
     blocks = [list(block) for _, block in itertools.groupby(task.samples, lambda sample: sample.reading)]
-    encoded = (item for block in blocks for item in _encode_block(block, task, receipt, labelled))
+    encoded = (item for block in blocks for item in _encode_block(block, task, tally))
     if len(blocks) == len(task.samples):  # the plan shuffled them already, so none need be held
         return encoded
     held = list(encoded)
     return [held[index] for index in np.random.default_rng(task.options.seed).permutation(len(held))]
 
 
-def _encode_block(
-    block: Sequence[Sample], task: ShardPlan, receipt: Receipt, labelled: Counter[int]
-) -> Iterator[_Encoded]:
-    """Read neighbouring samples at once, and note their statistics and any failure in `receipt`."""
+def _encode_block(block: Sequence[Sample], task: ShardPlan, tally: _Tally) -> Iterator[_Encoded]:
+    """Read neighbouring samples at once, and note their statistics and any failure in `tally`."""
     first, bounds = block[0], _bounds([sample.window for sample in block])
     try:
         with open_images(first.entry.origins, task.options) as images:
             image = images[first.series]
-            pixels, nodata = image.read(dict(first.plane), bounds), image.header.nodata
+            pixels, header = image.read(dict(first.plane), bounds), image.header
         if first.entry.raster:
             labels = read_labels(first.entry.raster, first.series, dict(first.plane), bounds, task.options)
         else:
             labels = np.broadcast_to(np.int32(UNLABELLED), pixels.shape[1:])
     except UserError as error:
-        receipt.problems |= {sample.id: str(error) for sample in block}
+        tally.problems |= {sample.id: str(error) for sample in block}
         return
     for sample in block:
         window = sample.window._replace(y=sample.window.y - bounds.y, x=sample.window.x - bounds.x)
-        planes = [
-            np.ascontiguousarray(pixels[channel, *window.slices], task.layout.dtype) for channel in sample.channels
-        ]
-        values = [valid_values(plane, nodata) for plane in planes]
-        if task.options.tile and all((valid == valid[:1]).all() for valid in values):
-            receipt.empty_tiles += 1
+        channels = slice(None) if sample.channels == tuple(range(len(pixels))) else list(sample.channels)  # no copy
+        planes = np.ascontiguousarray(pixels[channels, *window.slices], task.layout.dtype)
+        if task.options.tile and _is_empty(planes, header.nodata):
+            tally.empty_tiles += 1
             continue
-        for moments, valid in zip(receipt.moments, values, strict=True):
-            moments.add(valid)
-        members = {f"c{number:03d}.npy.zst": encode_plane(plane) for number, plane in enumerate(planes)}
-        target: dict[str, Any] = {"target": sample.entry.target} if task.target_kind == "number" else {}
-        if task.target_kind == "raster":
-            members["target.npy.zst"], counts = (
-                encode_plane(labels[window.slices]),
-                pixels_by_value(labels[window.slices]),
-            )
-            target["labelled_pixels"] = sum(counts.values())
-            labelled.update(counts)
-        yield _Encoded(sample, nodata, members, [*map(plane_digest, planes)], target)
+        tally.moments.add(planes, header.nodata)
+        members = _members(planes, task.planes_per_member)
+        about: dict[str, Any] = {"nodata": header.nodata}
+        if task.target_kind == "number":
+            about["target"] = sample.entry.target
+        elif task.target_kind == "raster":
+            members["target.npy.zst"] = encode_array(labels[window.slices])
+            tally.labelled.update(counts := pixels_by_value(labels[window.slices]))
+            about["labelled_pixels"] = sum(counts.values())
+        about |= _placement_columns(header.placement.at(sample.window.y, sample.window.x))
+        yield _Encoded(sample, members, [*map(plane_digest, planes)], about)
 
 
 def _bounds(windows: Sequence[Window]) -> Window:
@@ -178,46 +178,44 @@ def _bounds(windows: Sequence[Window]) -> Window:
     return Window(y, x, max(w.y + w.height for w in windows) - y, max(w.x + w.width for w in windows) - x)
 
 
-def _write_tar(file: BinaryIO, encoded: Iterable[_Encoded], channels: list[str]) -> list[dict[str, Any]]:
-    """Return the rows of the index."""
-    rows = []
-    with tarfile.TarFile(fileobj=file, mode="w", copybufsize=2**24) as tar:
-        for sample, nodata, members, digests, target in encoded:
-            entry, sizes = sample.entry, [len(member) for member in members.values()]
-            about = {
-                "id": sample.id,
-                "label": entry.label,
-                "split": entry.split,
-                "group": entry.group,
-                "nodata": nodata,
-                **target,
-            }
-            # Each member is a header block, then its bytes padded to whole blocks.
-            spans = (tarfile.BLOCKSIZE + size + -size % tarfile.BLOCKSIZE for size in sizes[:-1])
-            offsets = list(itertools.accumulate(spans, initial=file.tell() + tarfile.BLOCKSIZE))
-            text = json.dumps(about | {"channels": channels, "meta": entry.columns})
-            _add_sample(tar, f"{sample.row:09d}", members | {"json": text.encode()})
-            rows.append(
-                about
-                | {"row": sample.row, "height": sample.window.height, "width": sample.window.width}
-                | {"offsets": offsets, "sizes": sizes, "checksums": [*map(checksum, members.values())]}
-                | {"digests": digests, "files": sample.files}
-                | {USER_COLUMN_PREFIX + name: text for name, text in entry.columns.items()}
-            )
-    return rows
+def _is_empty(planes: np.ndarray, nodata: float | None) -> bool:
+    return all((valid == valid[:1]).all() for valid in (valid_values(plane, nodata) for plane in planes))
+
+
+def _members(planes: np.ndarray, together: int) -> dict[str, bytes]:
+    if together == 1:
+        return {f"c{number:03d}.npy.zst": encode_array(plane) for number, plane in enumerate(planes)}
+    stacks = ((first, planes[first : first + together]) for first in range(0, len(planes), together))
+    return {f"c{first:03d}-{first + len(stack) - 1:03d}.npy.zst": encode_array(stack) for first, stack in stacks}
+
+
+def _placement_columns(placement: Placement) -> dict[str, Any]:
+    values = (*(placement.pixel_size or (None, None)), placement.unit, placement.crs, placement.transform)
+    return {name: value for name, value in zip(PLACEMENT_SCHEMA.names, values, strict=True) if value is not None}
+
+
+def _add_sample(tar: Tar, encoded: _Encoded, task: ShardPlan) -> dict[str, Any]:
+    """Return its row of the index."""
+    sample, members, digests, about = encoded
+    entry, key = sample.entry, f"{sample.row:09d}"
+    about = {"id": sample.id, "label": entry.label, "split": entry.split, "group": entry.group} | about
+    offsets = [tar.add(f"{key}.{suffix}", member) for suffix, member in members.items()]
+    names = {"channels": task.layout.names} if task.planes_per_member == 1 else {}  # they would outweigh small planes
+    tar.add(f"{key}.json", json.dumps(about | names | {"meta": entry.columns}).encode())
+    return (
+        about
+        | {"row": sample.row, "height": sample.window.height, "width": sample.window.width}
+        | {"offsets": offsets, "sizes": [*map(len, members.values())], "checksums": [*map(checksum, members.values())]}
+        | {"digests": digests, "files": sample.files}
+        | {USER_COLUMN_PREFIX + name: text for name, text in entry.columns.items()}
+    )
 
 
 def _write_index(path: Path, rows: list[dict[str, Any]]) -> None:
-    user_columns = dict.fromkeys(name for row in rows for name in row if name.startswith(USER_COLUMN_PREFIX))
-    own = [*INDEX_SCHEMA, *IDENTITY_SCHEMA, *(column for column in TARGET_COLUMNS.values() if column.name in rows[0])]
-    schema = pa.schema([*own, *(pa.field(name, pa.string()) for name in user_columns)])
+    names = dict.fromkeys(itertools.chain.from_iterable(rows))
+    optional = [column for column in (*TARGET_COLUMNS.values(), *PLACEMENT_SCHEMA) if column.name in names]
+    users = [pa.field(name, pa.string()) for name in names if name.startswith(USER_COLUMN_PREFIX)]
+    table = pa.Table.from_pylist(rows, pa.schema([*INDEX_SCHEMA, *IDENTITY_SCHEMA, *optional, *users]))
     with atomic(path) as partial, partial.open("wb") as file:
-        pq.write_table(pa.Table.from_pylist(rows, schema), file, compression="zstd", write_page_checksum=True)
-
-
-def _add_sample(tar: tarfile.TarFile, key: str, members: dict[str, bytes]) -> None:
-    """As webdataset's writer does. Importing that would load torch, for a second and 0.5 GB in each worker."""
-    for suffix, content in members.items():
-        header = tarfile.TarInfo(f"{key}.{suffix}")
-        header.size, header.mode, header.uname, header.gname = len(content), 0o444, "bigdata", "bigdata"
-        tar.addfile(header, io.BytesIO(content))
+        # zstd finds repeats as well, and a dictionary of digests would only add its indices to them.
+        pq.write_table(table, file, compression="zstd", use_dictionary=False, write_page_checksum=True)
