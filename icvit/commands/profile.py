@@ -13,12 +13,12 @@ from icvit import __version__
 from icvit.console import say
 from icvit.errors import UserError, require, suggest
 from icvit.files import address_digest, atomic
+from icvit.inference.feature_tables import EMBED_KEY, PROFILE_KEY, FeatureTable
 from icvit.profiling import ranking_file
 from icvit.profiling.aggregation import STATISTICS
 from icvit.profiling.design import Design
 from icvit.profiling.layout import Places
 from icvit.profiling.profiles import make_profiles
-from icvit.profiling.tables import EMBED_KEY, PROFILE_KEY, FeatureTable
 
 FORMAT_VERSION = 1
 

@@ -8,8 +8,8 @@ import pyarrow.compute as pc
 
 from icvit.console import progress
 from icvit.errors import require
+from icvit.inference.feature_tables import FeatureTable, as_text, plain_name
 from icvit.profiling.layout import Places
-from icvit.profiling.tables import FeatureTable, as_text, plain_name
 
 STATISTICS = ("median", "mean")
 TYPICAL_BY_FEATURES = 32  # evenly spaced ones choose a profile's typical cell

@@ -9,9 +9,9 @@ import pyarrow.compute as pc
 from icvit.console import say, some
 from icvit.data.groups import numbered
 from icvit.errors import UserError, require, suggest
+from icvit.inference.feature_tables import FeatureTable, as_text, plain_name
 from icvit.profiling.layout import Columns, Layout, Places, describe, members
 from icvit.profiling.normalisation import LEAST_FOR_SPREAD
-from icvit.profiling.tables import FeatureTable, as_text, plain_name
 
 LEAST_CONTROLS = 2  # profiles on each plate
 

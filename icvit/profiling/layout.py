@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from icvit.data.groups import PLATE, column_like, numbered, well_columns, well_name
-from icvit.profiling.tables import FeatureTable, as_text
+from icvit.inference.feature_tables import FeatureTable, as_text
 
 Columns = Mapping[str, pa.ChunkedArray]
 

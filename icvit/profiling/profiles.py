@@ -7,12 +7,12 @@ import pyarrow as pa
 
 from icvit.console import say, some
 from icvit.errors import UserError, require
+from icvit.inference.feature_tables import PREFIX, PROFILE_KEY, FeatureTable, plain_name
 from icvit.profiling.aggregation import Aggregation
 from icvit.profiling.design import Design
 from icvit.profiling.layout import Columns, Layout, describe, members
 from icvit.profiling.normalisation import LEAST_TO_SPARE, normalise, spare_controls
 from icvit.profiling.ranking import FALSE_DISCOVERY_RATE, Result, Screen, rank_treatments
-from icvit.profiling.tables import PREFIX, PROFILE_KEY, FeatureTable, plain_name
 
 ID = f"{PREFIX}id"
 
