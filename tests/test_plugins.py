@@ -25,16 +25,20 @@ def test_a_toy_method_target_and_reader(tmp_path):
         return icvit(*words, cwd=tmp_path, env=environment).stdout
 
     rng, images = np.random.default_rng(0), {}
-    for number in range(60):  # the label is how bright the image is, and its top rows are brighter still
+    for number in range(60):  # the count is how bright the image is, and its top rows are brighter still
         level, split = number // 5 % 4, ("train", "train", "train", "val", "test")[number % 5]
         name = f"{split}/{level}/{number}.toy"
         images[name] = rng.poisson(100 * 2**level, (16, 16)) * (1 + (np.arange(16)[:, None] < 4))
         (tmp_path / "images" / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / "images" / name).write_text(f"TOY{images[name].tolist()}")
 
-    run("shards", "images", "--out", "shards", "--workers", "2")
+    rows = [f"images/{name},{name.split('/')[0]},{name.split('/')[1]}" for name in images]
+    (tmp_path / "counts.csv").write_text("\n".join(["path,split,spots", *rows]))  # with no label
+    run("shards", "counts.csv", "--out", "shards", "--workers", "2")
     packed = ShardDataset(tmp_path / "shards")
-    assert len(packed) == 60 and all((sample["image"][0].numpy() == images[sample["id"]]).all() for sample in packed)
+    assert len(packed) == 60 and all(
+        (s["image"][0].numpy() == images[s["id"].removeprefix("images/")]).all() for s in packed
+    )
 
     training = [*BASICS, "steps=60", "--data", "shards"]
     run(
@@ -42,13 +46,15 @@ def test_a_toy_method_target_and_reader(tmp_path):
     )
     assert Run(tmp_path / "turned").metrics()[-1]["right"] == 1
 
-    run("finetune", "classifier.target=number", *training, "optimizer.lr=0.01", "--weights", "turned", "--out", "model")
-    assert json.loads(run("eval", "accuracy", "--weights", "model", "--data", "shards", "--json"))["r2"] > 0.8
-    assert "r2" in run("eval", "accuracy", "--weights", "model", "--data", "shards")
+    run("finetune", "classifier.target=count", *training, "optimizer.lr=0.01", "--weights", "turned", "--out", "model")
+    assert (
+        json.loads(run("eval", "accuracy", "--weights", "model", "--data", "shards", "--json"))["negative_error"] > -0.5
+    )
+    assert "negative_error" in run("eval", "accuracy", "--weights", "model", "--data", "shards")
     run("export", "model", "--out", "export")
     run("embed", "--weights", "export", "--data", "shards", "--out", "table.parquet")
     table = pq.read_table(tmp_path / "table.parquet")
-    assert abs(table["Metadata_prediction_value"].to_numpy() - np.array(table["Metadata_label"], float)).mean() < 0.5
+    assert abs(table["Metadata_prediction_spots"].to_numpy() - np.array(table["Metadata_spots"], float)).mean() < 0.5
 
 
 def test_an_unknown_method_is_refused_with_those_of_its_command(data, tmp_path):

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from icvit.data.scaling import Normalization, standardize
 from icvit.data.shards import Channel
+from icvit.errors import require
 
 MAX_BATCH_PIXELS = 2**26  # as stored, before resizing
 
@@ -25,21 +26,30 @@ class Inputs(NamedTuple):
     levels: Tensor  # (B, C, L): how bright each plane was; L is 0 for a scaling that has no levels
 
 
-def fit_square(images: Tensor, size: int, fit: Fit, interpolation: Interpolation) -> Tensor:
+def fit_square(images: Tensor, size: int, fit: Fit, interpolation: Interpolation, span: int | None = None) -> Tensor:
     """(B, C, H, W) -> (B, C, size, size).
 
     pad resizes the long side and puts the image in the centre of zeros, crop resizes the short side and takes the
-    centre, and squeeze resizes both.
+    centre, and squeeze resizes both. Given a `span`, so many pixels become `size`, whatever the image's own sides.
     """
     shape = list(images.shape[-2:])
-    whole = max(shape) if fit == "pad" else min(shape)
+    whole = span or (max(shape) if fit == "pad" else min(shape))
     resized = [size, size] if fit == "squeeze" else [max(1, size * side // whole) for side in shape]
     if resized[1] == 1 < resized[0]:  # torch's antialiasing fills a single column with its first value
-        return fit_square(images.mT, size, fit, interpolation).mT
+        return fit_square(images.mT, size, fit, interpolation, span).mT
     if resized != shape:
         images = F.interpolate(images, resized, mode=interpolation, antialias=True)
     top, left = (round((size - side) / 2) for side in resized)  # a negative margin crops
     return F.pad(images, [left, size - resized[1] - left, top, size - resized[0] - top])
+
+
+def pad_with(window: np.ndarray, size: int, value: float) -> np.ndarray:
+    """(..., h, w) -> (..., size, size), filled up below and to the right."""
+    if window.shape[-2:] == (size, size):
+        return window
+    padded = np.full((*window.shape[:-2], size, size), value, window.dtype)
+    padded[..., : window.shape[-2], : window.shape[-1]] = window
+    return padded
 
 
 def batch_slices(pixels: Iterable[int], batch_size: int) -> Iterator[slice]:
@@ -63,13 +73,20 @@ class Preprocessing:
     fit: Fit
     interpolation: Interpolation
     nodata: float | None = None  # marks missing pixels, as NaN does
+    span: int | None = None  # the stored pixels that `size` covers, for a model that needs all images at one scale
 
     def scale(self, images: Sequence[np.ndarray | Tensor]) -> list[Inputs]:
         """(C, H, W) each, in stored units -> stacks of neighbours that have one size."""
         return [self._scale(list(same)) for _, same in itertools.groupby(images, key=np.shape)]
 
     def resize(self, stacks: Sequence[Inputs]) -> Inputs:
-        planes = [fit_square(stack.planes, self.size, self.fit, self.interpolation) for stack in stacks]
+        height, width = max((stack.planes.shape[2:] for stack in stacks), key=max)
+        require(
+            max(height, width) <= (self.span or math.inf),
+            f"These weights measure images of up to {self.span} pixels a side, and one has {height} x {width}. "
+            "Cut it with `icvit shards --crop` or `--tile`, or give input.fit=pad if shrinking it does no harm.",
+        )
+        planes = [fit_square(stack.planes, self.size, self.fit, self.interpolation, self.span) for stack in stacks]
         return Inputs(torch.cat(planes), torch.cat([stack.levels for stack in stacks]))
 
     def _scale(self, images: Sequence[np.ndarray | Tensor]) -> Inputs:

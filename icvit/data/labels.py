@@ -20,29 +20,46 @@ def has_labels(source: Source) -> bool:
     return labels.null_count < len(labels)
 
 
-def labelled_rows(source: Source, split: str, among: pa.Table | None = None) -> pa.Table:
-    """`among` has all of the source's rows, where the caller has read them already."""
+def labelled_rows(source: Source, split: str, among: pa.Table | None = None, column: str | None = "label") -> pa.Table:
+    """`among` has all of the source's rows, where the caller has read them already.
+
+    `column` holds the truth. Unless that is `label`, the rows come without labels, so that nothing goes by class.
+    """
     rows = source.table(split) if among is None else among.filter(pc.equal(among["split"], split))
+    require(
+        column is None or column in rows.column_names,
+        f"{source.name} lacks what the model predicts. Check its columns, and `icvit shards --target`.",
+    )
+    if column == "labelled_pixels" and len(rows):  # most tiles of a scene may have none
+        rows = rows.filter(pc.greater(rows[column], 0))
+        require(len(rows), f"No pixel in the {split} split of {source.name} is labelled. Check --ignore.")
     require(
         len(rows),
         f"{source.name} has no rows in the {split} split. Give its manifest a `split` column, "
         "or pack it with `icvit shards --split`.",
     )
-    unlabelled = rows.filter(rows["label"].is_null())["id"]
+    unlabelled = rows.filter(rows[column].is_null())["id"] if column else []
     if len(unlabelled):
         raise UserError(
-            f"{source.name}: {len(unlabelled)} of its {len(rows)} {split} rows have no label, such as "
+            f"{source.name}: {len(unlabelled)} of its {len(rows)} {split} rows have no {column}, such as "
             f"'{unlabelled[0]}'. Label them or leave them out."
         )
-    return rows
+    return rows if column == "label" else without_labels(rows)
 
 
-def train_and_validation(source: Source, seed: int, first_release: bool = False) -> tuple[pa.Table, pa.Table]:
+def without_labels(rows: pa.Table) -> pa.Table:
+    return rows.set_column(rows.column_names.index("label"), "label", pa.nulls(len(rows), pa.string()))
+
+
+def train_and_validation(
+    source: Source, seed: int, first_release: bool = False, column: str | None = "label"
+) -> tuple[pa.Table, pa.Table]:
     """The train and val splits or, where there is no val, train cut in two. Never the test split."""
     if source.count("val"):
-        return labelled_rows(source, "train"), labelled_rows(source, "val")
-    train = labelled_rows(source, "train", None if first_release else grouped_rows(source))
-    held = _first_hold_out(train, seed) if first_release else hold_out_to_choose(train, seed, source.name)
+        return labelled_rows(source, "train", column=column), labelled_rows(source, "val", column=column)
+    train = labelled_rows(source, "train", None if first_release else grouped_rows(source), column)
+    finest = [] if column == "label" else ["id"]  # the tiles of a single scene are one group
+    held = _first_hold_out(train, seed) if first_release else hold_out_to_choose(train, seed, source.name, finest)
     return train.filter(~held), train.filter(held)
 
 
@@ -59,6 +76,11 @@ def hold_out_to_choose(rows: pa.Table, seed: int, source_name: str, finest: Sequ
     for groups in ("group", "finer_group", *finest):
         if groups in rows.column_names and tells_classes_apart(rows.filter(held := hold_out(rows, seed, groups))):
             return held
+    require(
+        rows["label"].null_count < len(rows),
+        f"{source_name} has no val split, and too few train rows to hold some out. Add val rows, cut its images with "
+        "`icvit shards --tile`, or finetune with keep=last.",
+    )
     raise UserError(
         f"{source_name} has no val split of several classes, and too few train groups in each class to hold some out. "
         "Add val rows of each class."
@@ -66,8 +88,8 @@ def hold_out_to_choose(rows: pa.Table, seed: int, source_name: str, finest: Sequ
 
 
 def tells_classes_apart(rows: pa.Table) -> bool:
-    """On rows of one class, whatever always names that class scores 100%."""
-    return len(each_label(rows["label"].unique())[1].unique()) > 1
+    """On rows of one class, whatever always names that class scores 100%. Rows without labels only need to exist."""
+    return 0 < len(rows) == rows["label"].null_count or len(each_label(rows["label"].unique())[1].unique()) > 1
 
 
 def _first_hold_out(rows: pa.Table, seed: int) -> np.ndarray:

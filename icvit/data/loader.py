@@ -1,6 +1,7 @@
 """Batches from worker processes to the device, and what the batches of every method share."""
 
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, Generic, Literal, TypeVar
 
@@ -127,16 +128,28 @@ class TrainingSamples:
 
     def read(self, sample: SampleAddress, channels: Sequence[int], view_size: int) -> tuple[np.ndarray, Scaled]:
         """Standardised (C, H, W) planes, and how they were scaled."""
-        source = self.sources[sample.source]
+        planes = self.pixels(sample, channels)
+        scaled = self.scale(planes, sample.source, channels)
+        # Crops of a huge image are shrunk anyway. Averaging it down to 2-4 view sizes first bounds a batch's memory.
+        return shrink(planes, min(planes.shape[1:]) // (2 * view_size)), scaled
+
+    def pixels(self, sample: SampleAddress, channels: Sequence[int]) -> np.ndarray:
+        """(C, H, W) in stored units, with NaN for missing pixels."""
+        with self.noting_damage(sample):
+            return self.sources[sample.source].read_valid(sample.shard, sample.slot, channels)
+
+    def scale(self, planes: np.ndarray, source: int, channels: Sequence[int]) -> Scaled:
+        """Standardise those channels of a source in place."""
+        statistics = [self.sources[source].manifest.channels[channel] for channel in channels]
+        return standardize(planes, statistics_for(self.normalize, statistics), self.normalize)
+
+    @contextmanager
+    def noting_damage(self, sample: SampleAddress) -> Iterator[None]:
         try:
-            planes = source.read_valid(sample.shard, sample.slot, channels)
+            yield
         except DamagedSampleError:
             self.damaged.add(sample)
             raise
-        statistics = statistics_for(self.normalize, [source.manifest.channels[channel] for channel in channels])
-        scaled = standardize(planes, statistics, self.normalize)
-        # Crops of a huge image are shrunk anyway. Averaging it down to 2-4 view sizes first bounds a batch's memory.
-        return shrink(planes, min(planes.shape[1:]) // (2 * view_size)), scaled
 
 
 def concatenate(sub_batches: Sequence[Batch]) -> Batch:

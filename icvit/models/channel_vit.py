@@ -12,10 +12,10 @@ from torch import Tensor, nn
 from icvit.errors import require
 from icvit.models.attention import Across
 from icvit.models.block import output_of
-from icvit.models.classifier import Classifier, ClassifierConfig
+from icvit.models.classifier import Classifier, ClassifierConfig, Head
 from icvit.models.config import ViTConfig
 from icvit.models.fusion import FUSIONS
-from icvit.models.pooling import Pooled, PoolingConfig, Tokens, build_pooling
+from icvit.models.pooling import Pooled, PoolingConfig, Tokens
 from icvit.models.vit import INIT_STD, KeptPaths, ViT, init_linear_layers, learned_tokens
 from icvit.ranges import Natural
 
@@ -69,6 +69,7 @@ class ChannelViT(nn.Module):
         channels: Sequence[Sequence[str]],
         classes: Sequence[int],
         levels: int = 0,
+        head: type[Head] = Classifier,
     ) -> None:
         """`channels` and `classes` hold each source's channel names and number of classes. A plane has `levels`."""
         super().__init__()
@@ -88,15 +89,16 @@ class ChannelViT(nn.Module):
         else:
             self.backbone.add_module("patch_embed", FUSIONS[encoder.fusion](vit, id_count))
         self.memory_tokens = learned_tokens(1, 1, encoder.memory_tokens, vit.width) if encoder.memory_tokens else None
-        self.pooling = build_pooling(vit.width, vit.heads, config.pooling)
-        self.classifier = Classifier(vit.width, sum(classes), config.classifier)
+        self.pooling = head.pooling(vit, config.pooling)
+        self.classifier = head(vit, sum(classes), id_count, config.classifier)
+        self.reads_patches = head.reads_patches or config.pooling.reads_patches
         init_linear_layers(self.classifier)
         self.level_embed = learned_tokens(id_count, levels, vit.width) if levels else None
 
     def forward(self, images: Tensor, ids: Tensor, source: int, levels: Tensor | None = None) -> tuple[Pooled, Tensor]:
-        """(B, C, H, W) with channel `ids` (C,) -> the feature, and the logits (B, classes of that source)."""
+        """(B, C, H, W) with channel `ids` (C,) -> the feature, and the logits (B, that source's outputs, ...)."""
         patches = self.embed(images, ids, source, levels)
-        return self._classify(self.encode(patches, source, self.config.pooling.reads_patches), source)
+        return self._classify(self.encode(patches, source, self.reads_patches), images, ids, source)
 
     def logits_on_subsets(
         self, images: Tensor, ids: Tensor, source: int, subsets: Sequence[Sequence[int]], levels: Tensor | None = None
@@ -110,13 +112,16 @@ class ChannelViT(nn.Module):
         alone = min(encoder.crossing_layers(len(blocks)), default=len(blocks) + 1) - 1
         for block in blocks[:alone]:
             shared = output_of(block(shared))
-        wanted, across = None if self.config.pooling.reads_patches else 1, self._across(source)
-        outputs = (self.backbone.encode(shared[:, subset], None, wanted, across, first=alone) for subset in subsets)
-        return torch.stack([self._classify(self._split(tokens), source)[1] for tokens in outputs], dim=1)
+        wanted, across = None if self.reads_patches else 1, self._across(source)
+        logits = []
+        for subset in map(list, subsets):
+            tokens = self._split(self.backbone.encode(shared[:, subset], None, wanted, across, first=alone))
+            logits.append(self._classify(tokens, images[:, subset], ids[subset], source)[1])
+        return torch.stack(logits, dim=1)
 
-    def _classify(self, tokens: Tokens, source: int) -> tuple[Pooled, Tensor]:
+    def _classify(self, tokens: Tokens, images: Tensor, ids: Tensor, source: int) -> tuple[Pooled, Tensor]:
         pooled = self.pooling(tokens)
-        return pooled, self.classifier(pooled.feature)[:, self.class_slices[source]]
+        return pooled, self.classifier(pooled, images, ids)[:, self.class_slices[source]]
 
     def ids_of(self, source: int, names: Sequence[str]) -> Tensor:
         return torch.tensor([self.channel_ids[source][name] for name in names], device=self.backbone.cls_token.device)

@@ -19,7 +19,7 @@ class PoolingConfig:
     kind: Literal["cls", "dag", "abmil"] = "cls"
     hybrid: Literal["none", "gate", "add"] = "none"  # for cls: how ChaMAEViT fuses it with the patch tokens
     within: Literal["cls", "mean", "max", "abmil"] = "abmil"  # for dag
-    across: Literal["mean", "max", "abmil"] = "max"  # for dag
+    across: Literal["mean", "max", "abmil"] = "max"  # for dag, and at each position for segmentation
     hidden: Count = 128  # of ABMIL
     gated: bool = False  # ABMIL with a sigmoid gate
 
@@ -38,6 +38,7 @@ class Tokens(NamedTuple):
 class Pooled(NamedTuple):
     feature: Tensor  # (B, D)
     channel_weights: Tensor | None = None  # (B, C), summing to one
+    positions: Tensor | None = None  # (B, N, D): a feature for each place, where the pooling keeps them apart
 
 
 class Reduce(nn.Module):
@@ -78,6 +79,18 @@ class DecoupledAggregation(nn.Module):
     def forward(self, tokens: Tokens) -> Pooled:
         channels = tokens.leading[:, :, 0] if self.within is None else self.within(tokens.patches)  # (B, C, D)
         return Pooled(self.across(channels), None if self.across.kind == "mean" else self.across.weights(channels))
+
+
+class PositionPooling(nn.Module):
+    """DAG's pooling across channels, at each position. The image's feature is their mean."""
+
+    def __init__(self, width: int, config: PoolingConfig) -> None:
+        super().__init__()
+        self.across = Reduce(config.across, width, config)
+
+    def forward(self, tokens: Tokens) -> Pooled:
+        positions = self.across(tokens.patches.transpose(1, 2))
+        return Pooled(positions.mean(dim=1), positions=positions)
 
 
 class JointPooling(nn.Module):

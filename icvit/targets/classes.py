@@ -10,22 +10,25 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from icvit.data.shards import SEPARATOR, each_label
+from icvit.data.labels import tells_classes_apart
+from icvit.data.shards import SEPARATOR, Source, each_label
 from icvit.errors import UserError
 from icvit.targets.base import Target
 from icvit.targets.details import class_details, macro_f1
+from icvit.targets.train_labels import TrainLabels
 
 
 class SingleLabel(Target):
     """Truth and predictions are class numbers, (n,)."""
 
-    name, measure = "single-label", "accuracy"
+    name, measure, column = "single-label", "accuracy", "label"
+    truth_noun, outputs_noun = "class", "classes"
 
     def labels(self, rows: pa.Table) -> tuple[np.ndarray, pa.Array]:
         """The row that each label belongs to, and the labels."""
         return np.arange(len(rows)), rows["label"]
 
-    def names(self, rows: pa.Table) -> list[str]:
+    def names(self, rows: pa.Table, source: Source | None = None) -> list[str]:
         return sorted(self.labels(rows)[1].unique().to_pylist())
 
     def read(self, rows: pa.Table, names: Sequence[str], source_name: str) -> np.ndarray:
@@ -38,6 +41,14 @@ class SingleLabel(Target):
                 "Correct the label, or add train rows of that class."
             )
         return numbers.to_numpy().astype(np.int64)
+
+    def varies(self, rows: pa.Table, source: Source, names: Sequence[str]) -> bool:
+        self.read(rows, names, source.name)  # refuses an unknown class
+        return tells_classes_apart(rows)
+
+    def loss_weights(self, labels: TrainLabels, balance: bool) -> np.ndarray:
+        outputs = len(labels.classes)
+        return self.balancing_weights(labels.targets, outputs) if balance else np.ones(outputs)
 
     def balancing_weights(self, truth: np.ndarray, outputs: int) -> np.ndarray:
         return len(truth) / (outputs * np.bincount(truth))

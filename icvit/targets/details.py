@@ -1,12 +1,14 @@
 """What a result carries beside its scores: bootstrap intervals, scores per class and the confusion matrix."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 from scipy import sparse
 from torch import Tensor
+
+from icvit.targets.measures import interval_key
 
 RESAMPLES = 1000
 MIN_GROUPS = 10  # fewer say too little about their spread
@@ -26,11 +28,14 @@ def class_details(
     predictions: Tensor, truth: Tensor, classes: Sequence[str], groups: pa.ChunkedArray, seed: int
 ) -> dict[str, Any]:
     true, predicted = (_indicators(part, len(classes)) for part in (truth, predictions))
+    counts, right = [true * predicted, true, predicted], abs(true - predicted).sum(axis=1) == 0
+    terms = sparse.hstack([sparse.csr_array(np.column_stack([right, np.ones(len(right))])), *counts], format="csr")
+    hits, support, named = (part.sum(axis=0) for part in counts)
     return {
         "samples": len(truth),
-        **_intervals(true, predicted, groups, seed),
+        **intervals(terms, groups, seed, _class_scores),
         "classes": list(classes),
-        "per_class": _per_class(true, predicted, classes),
+        "per_class": per_class(hits, support, named, classes),
         "confusion": None if truth.ndim == 2 else (true.T @ predicted).toarray().tolist(),  # rows are true classes
     }
 
@@ -42,31 +47,35 @@ def _indicators(labels: Tensor, classes: int) -> sparse.csr_array:
     return sparse.eye_array(classes, dtype=np.int64, format="csr")[labels.numpy()]
 
 
-def _per_class(true: sparse.csr_array, predicted: sparse.csr_array, classes: Sequence[str]) -> dict[str, Any]:
-    counts = (part.sum(axis=0).tolist() for part in (true * predicted, true, predicted))
+def per_class(hits: np.ndarray, true: np.ndarray, predicted: np.ndarray, classes: Sequence[str]) -> dict[str, Any]:
+    """From the counts of each class. Those that are not in the truth are left out."""
     return {
-        name: {"precision": hits / max(named, 1), "recall": hits / support, "f1": f1(hits, support, named)}
+        name: {"precision": hit / max(named, 1), "recall": hit / support, "f1": f1(hit, support, named)}
         | {"support": support}
-        for name, hits, support, named in zip(classes, *counts, strict=True)
+        for name, hit, support, named in zip(classes, hits.tolist(), true.tolist(), predicted.tolist(), strict=True)
         if support
     }
 
 
-def _intervals(
-    true: sparse.csr_array, predicted: sparse.csr_array, groups: pa.ChunkedArray, seed: int
+def intervals(
+    terms: np.ndarray | sparse.csr_array,
+    groups: pa.ChunkedArray,
+    seed: int,
+    score: Callable[[np.ndarray], dict[str, float]],
 ) -> dict[str, Any]:
-    """95% percentile intervals. Whole groups are resampled, because the cells of a well are right or wrong together."""
-    rows = true.shape[0]
-    units = groups.combine_chunks().dictionary_encode().indices.to_numpy()
-    by_group = units.max() + 1 < rows
-    if units.max() + 1 < MIN_GROUPS:
-        return dict.fromkeys(("interval", "macro_f1_interval", "resampled"))
-    members = sparse.csr_array((np.ones(rows), (units, np.arange(rows))))
-    right, sizes = members @ (abs(true - predicted).sum(axis=1) == 0), members.sum(axis=1)
-    hits, support, named = ((members @ part).T for part in (true * predicted, true, predicted))
-    rng, count, scores = np.random.default_rng(seed), len(sizes), []
-    for _ in range(RESAMPLES):
-        drawn = np.bincount(rng.integers(count, size=count), minlength=count).astype(float)
-        scores.append((right @ drawn / (sizes @ drawn), macro_f1(hits @ drawn, support @ drawn, named @ drawn)))
-    accuracies, f1s = np.percentile(scores, [2.5, 97.5], axis=0).T.tolist()
-    return {"interval": accuracies, "macro_f1_interval": f1s, "resampled": "groups" if by_group else "rows"}
+    """95% percentile intervals of what `score` makes of the sum of the rows' `terms` (n, T).
+
+    Whole groups are resampled, because the cells of a well are right or wrong together.
+    """
+    rows, units = terms.shape[0], groups.combine_chunks().dictionary_encode().indices.to_numpy()
+    keys, count = [interval_key(name) for name in score(terms.sum(axis=0))], units.max() + 1
+    if count < MIN_GROUPS:
+        return dict.fromkeys([*keys, "resampled"])
+    sums, rng = (sparse.csr_array((np.ones(rows), (units, np.arange(rows)))) @ terms).T, np.random.default_rng(seed)
+    draws = (np.bincount(rng.integers(count, size=count), minlength=count).astype(float) for _ in range(RESAMPLES))
+    ends = np.nanpercentile([list(score(sums @ drawn).values()) for drawn in draws], [2.5, 97.5], axis=0).T.tolist()
+    return dict(zip(keys, ends, strict=True)) | {"resampled": "groups" if count < rows else "rows"}
+
+
+def _class_scores(sums: np.ndarray) -> dict[str, float]:
+    return {"accuracy": sums[0] / sums[1], "macro_f1": macro_f1(*sums[2:].reshape(3, -1))}

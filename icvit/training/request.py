@@ -142,4 +142,6 @@ class RunRequest(Generic[Config]):
 
 
 def _as_typed(value: Any) -> str:
-    return ",".join(map(_as_typed, value)) if isinstance(value, tuple) else f"{value:g}"
+    if isinstance(value, tuple):
+        return ",".join(map(_as_typed, value))
+    return value if isinstance(value, str) else f"{value:g}"

@@ -20,8 +20,9 @@ class TrainedSource:
     dtype: str
     channels: list[Channel]
     samples: int
-    classes: list[str] = field(default_factory=list)
+    classes: list[str] = field(default_factory=list)  # the names of its outputs, whatever the target
     nodata: float | None = None  # the value that marked its missing pixels
+    span: int | None = None  # the side in stored pixels that the input covers, where images keep one scale
 
     @classmethod
     def of(cls, source: Source, classes: list[str] | None = None) -> Self:
@@ -48,7 +49,9 @@ class Description:
         """The finetuned model, with fresh weights."""
         assert self.finetuned is not None
         channels, classes = [s.channel_names for s in self.sources], [len(s.classes) for s in self.sources]
-        return ChannelViT(self.backbone, self.finetuned, channels, classes, level_count(self.normalize))
+        return ChannelViT(
+            self.backbone, self.finetuned, channels, classes, level_count(self.normalize), self.target().head
+        )
 
     def target(self) -> Target:
         classifier = (self.finetuned or ChannelViTConfig()).classifier
@@ -66,6 +69,9 @@ class Description:
         fields = asdict(self)
         if self.finetuned and self.finetuned.classifier.target is None:  # the first release has no such setting
             del fields["finetuned"]["classifier"]["target"]
+        for source in fields["sources"]:
+            if source["span"] is None:
+                del source["span"]
         return fields
 
     def identity(self) -> dict[str, Any]:

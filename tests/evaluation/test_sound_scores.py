@@ -224,7 +224,7 @@ def test_held_out_rows_and_folds_keep_wells_and_copies_together(seed):
 def test_a_run_of_the_first_release_resumes_on_the_rows_that_it_had(own, monkeypatch):
     trained_on = []
     monkeypatch.setattr(
-        "icvit.methods.supervised.method.TrainLabels", lambda *given: trained_on.append(given[1]) or TrainLabels(*given)
+        "icvit.targets.base.TrainLabels", lambda *given: trained_on.append(given[1]) or TrainLabels(*given)
     )
     run = icvit.finetune(*QUICK, data=own.address, out="run")
     record = json.loads((run / "run.json").read_text())

@@ -1,24 +1,25 @@
-"""A target in one file: the number in the label column."""
+"""A target in one file: a count in the manifest's column `spots`, learned with a Poisson loss."""
 
 import numpy as np
+import torch.nn.functional as F
 
 from icvit.targets.base import Target
 
 
-class Number(Target):
-    name, measure = "number", "r2"
+class Count(Target):
+    name, measure, column = "count", "negative_error", "meta.spots"
 
-    def names(self, rows):
-        return ["value"]
+    def names(self, rows, source):
+        return ["spots"]
 
     def read(self, rows, names, source_name):
-        return np.array(rows["label"].to_pylist(), np.float32)[:, None]
+        return np.array(rows["meta.spots"].to_pylist(), np.float32)[:, None]
 
     def losses(self, logits, truth, weights, smoothing):
-        return (self.predict(logits) - truth).square().mean(dim=1)
+        return F.poisson_nll_loss(logits, truth, reduction="none").mean(dim=1)
 
     def predict(self, logits):
-        return logits + 1.5
+        return logits.exp()
 
     def score(self, predictions, truth):
-        return {"r2": float(1 - (predictions - truth).square().mean() / truth.var(correction=0))}
+        return {"negative_error": -float((predictions - truth).abs().mean())}

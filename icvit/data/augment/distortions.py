@@ -63,23 +63,31 @@ def distort(images: Tensor, drawn: Distortions, config: DistortConfig) -> Tensor
     """(B, C, S, S) -> the same."""
     with torch.autocast(images.device.type, enabled=False):
         size, zeros = images.shape[-1], drawn.zeros.to(images.dtype)[..., None, None]
-        if config.slide:
-            images = _move(images, drawn.slide, "reflection")
-        if config.pad:
-            images = _move(images - zeros, drawn.shift, "zeros") + zeros
-        if config.rotate or config.warp:
-            grid = _grid(size, images) @ drawn.matrix.to(images.dtype).mT[:, None]
-            if config.warp:
-                grid = grid + (
-                    _spline_weights(size, images.device).to(images.dtype) @ drawn.warp.to(images.dtype)
-                ).view_as(grid)
-            images = F.grid_sample(images, grid, padding_mode="reflection", align_corners=True)
+        images = displace(images, drawn, config, zeros, "bilinear")
         if config.defocus:
             images = _defocus(images, *drawn.defocus.to(images.dtype).T)
         if config.holes:
             offsets = torch.arange(size, device=images.device) - drawn.holes[..., None]  # (B, HOLES, 2, S)
             rows, columns = ((offsets >= 0) & (offsets < HOLE_SIDE)).to(images.dtype).unbind(dim=2)
             images = torch.where((rows.mT @ columns)[:, None] > 0, zeros, images)
+        return images
+
+
+def displace(images: Tensor, drawn: Distortions, config: DistortConfig, fill: Tensor, interpolation: str) -> Tensor:
+    """The distortions that move pixels, which a label raster must follow. Padding takes the value `fill`."""
+    with torch.autocast(images.device.type, enabled=False):
+        size = images.shape[-1]
+        if config.slide:
+            images = _move(images, drawn.slide, "reflection")
+        if config.pad:
+            images = _move(images - fill, drawn.shift, "zeros") + fill
+        if config.rotate or config.warp:
+            grid = _grid(size, images) @ drawn.matrix.to(images.dtype).mT[:, None]
+            if config.warp:
+                grid = grid + (
+                    _spline_weights(size, images.device).to(images.dtype) @ drawn.warp.to(images.dtype)
+                ).view_as(grid)
+            images = F.grid_sample(images, grid, interpolation, padding_mode="reflection", align_corners=True)
         return images
 
 

@@ -102,6 +102,14 @@ def render(planes: Tensor, views: Views, size: int) -> Tensor:
         return torch.addcmul(gain * (1 - contrast) * mean + offset, images, gain * contrast)
 
 
+def flip(labels: Tensor, flips: Tensor) -> Tensor:
+    """Label rasters (B, S, S), turned as `render` turns whole images that have these `flips` (B, 3)."""
+    upside_down, mirrored, transposed = flips[..., None, None].unbind(dim=1)
+    labels = torch.where(upside_down, labels.flip(1), labels)
+    labels = torch.where(mirrored, labels.flip(2), labels)
+    return torch.where(transposed, labels.mT, labels)
+
+
 def _resize_matrix(start: Tensor, length: Tensor, flip: Tensor, source: int, size: int) -> Tensor:
     """Antialiased bicubic weights from `length` pixels at `start` to `size` pixels: (..., size, source)."""
     start, length = start[..., None, None], length[..., None, None]

@@ -58,7 +58,7 @@ class SourceBatch(NamedTuple):
     diverse: DiverseDraw | None
     shown: Tensor
     levels: Tensor  # (b, C, L): how bright each plane was
-    targets: Tensor  # (b,) classes of the source, or (b, classes) of 0 and 1
+    targets: Tensor  # the truth, as the target reads it: (b,) for classes, (b, S, S) for label rasters
     views: Views
     distortions: Distortions
     path_factors: Tensor  # (b, blocks, 2)
@@ -132,8 +132,9 @@ class SupervisedBatches:
         self, rng: np.random.Generator, samples: list[SampleAddress], plan: Plan
     ) -> tuple[Sequence[np.ndarray], tuple[Tensor, Tensor, Views, Distortions, Tensor, Tensor, Mixes]]:
         """The planes of one source's samples in a sub-batch, and the last seven fields of their `SourceBatch`."""
-        read = (self.samples.read(sample, plan.channels.tolist(), self.image_size) for sample in samples)
-        planes, scaled = zip(*((self._padded(image), scaled) for image, scaled in read), strict=True)
+        labels, channels = self.labels[samples[0].source], plan.channels.tolist()
+        read = (labels.example(self.samples, sample, channels, self.image_size, rng) for sample in samples)
+        planes, scaled, truth = zip(*((self._padded(image), *rest) for image, *rest in read), strict=True)
         zeros, _, levels = map(np.stack, zip(*scaled, strict=True))
         if self.config.chooses_levels:
             levels *= rng.random((len(samples), 1, 1)) >= LEVEL_DROPOUT
@@ -144,7 +145,7 @@ class SupervisedBatches:
             positions = np.sort(keys.argsort()[..., : plan.shown_patches])
         return planes, (
             torch.from_numpy(levels),
-            torch.from_numpy(self.labels[samples[0].source].of(samples)),
+            torch.from_numpy(np.stack(truth)),
             draw_views(
                 rng,
                 sizes,

@@ -17,6 +17,7 @@ from icvit.methods.config import MethodConfig
 from icvit.models.channel_vit import ChannelViTConfig
 from icvit.models.lora import LoraConfig
 from icvit.ranges import Areas, BelowOne, Count, Interval, NonNegative, Positive, Share
+from icvit.targets.base import Target, choose_target
 from icvit.training.config import OptimizerConfig
 from icvit.training.footprint import Footprint
 
@@ -100,7 +101,7 @@ class FinetuneConfig(ChannelViTConfig, MethodConfig):
     freeze_backbone: bool = False  # train only what the weights did not bring
     lora: LoraConfig = field(default_factory=LoraConfig)
     keep: Literal["best", "last"] = "best"  # the checkpoint used for export: the one with the best validation score
-    best_by: Literal["accuracy", "macro_f1"] = "accuracy"  # with several labels an image: mean average precision
+    best_by: Literal["accuracy", "macro_f1"] = "accuracy"  # for one class an image; other targets have their own
     sampling: SamplingConfig = field(default_factory=SamplingConfig)
     masking: MaskingConfig = field(default_factory=MaskingConfig)
     loss: LossConfig = field(default_factory=LossConfig)
@@ -139,6 +140,9 @@ class FinetuneConfig(ChannelViTConfig, MethodConfig):
     def chooses_levels(self) -> bool:
         """Brightness is the label in some sets and a field's gain in others. Validation accuracy tells which."""
         return self.keep == "best" and self.data.normalize == "levels" and not self.classifier.target
+
+    def target(self) -> Target:
+        return choose_target(self.classifier.target, self.classifier.multi_label)
 
     def architecture(self) -> ChannelViTConfig:
         return ChannelViTConfig(self.encoder, self.pooling, self.classifier)

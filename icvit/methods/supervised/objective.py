@@ -54,8 +54,10 @@ class SupervisedObjective(Objective):
             self.anchors = nn.Parameter(nn.init.orthogonal_(anchors) if config.loss.anchors == "all" else anchors)
         ids = [torch.tensor(list(source.values())) for source in model.channel_ids]
         self.register_buffer("ids", nn.utils.rnn.pad_sequence(ids, batch_first=True), persistent=False)
-        weights = torch.cat([torch.from_numpy(source.balancing_weights) for source in labels]).float()
-        self.register_buffer("class_weights", weights if config.loss.balance else torch.ones_like(weights), False)
+        weights = [torch.from_numpy(target.loss_weights(source, config.loss.balance)) for source in labels]
+        self.register_buffer("class_weights", torch.cat(weights).float(), persistent=False)
+        for outputs, source in zip(model.class_slices, labels, strict=True):
+            target.calibrate(model.classifier, outputs, source)
         # The best weights so far are part of the objective, and so of every checkpoint: a resumed run still has them.
         self.best = copy.deepcopy(model).requires_grad_(False) if config.keep == "best" else None
         self.register_buffer("best_score", torch.tensor(torch.finfo().min))  # checkpoints must be finite
@@ -94,11 +96,11 @@ class SupervisedObjective(Objective):
         projected, embeddings = model.project(images, ids, batch.source), model.embeddings(images, ids)
         hides = len(batch.shown) * batch.positions.shape[2] < len(ids) * projected.shape[2]
         visible = Visible(batch.shown, batch.positions) if hides else None
-        read_patches = config.pooling.reads_patches or (hides and self.decoder is not None)
+        read_patches = model.reads_patches or (hides and self.decoder is not None)
         kept = batch.path_factors.permute(1, 2, 0).unbind() if config.drop_path else None
         embedded = model.add_levels(projected + embeddings, ids, levels)
         tokens = model.encode(embedded, batch.source, read_patches, visible, kept)
-        losses = {"task": self._task_loss(model.classifier(model.pooling(tokens).feature), batch)}
+        losses = {"task": self._task_loss(model.classifier(model.pooling(tokens), images, ids), batch)}
         if self.decoder is not None and visible is not None:
             predicted, hidden = self.decoder(tokens, embeddings, visible)
             patches = patchify(images, config.model.patch_size).flatten(1, 2).take_along_dim(hidden[..., None], dim=1)
@@ -126,9 +128,10 @@ class SupervisedObjective(Objective):
         return images[:, chosen], levels[:, chosen], ids[chosen]
 
     def _task_loss(self, logits: Tensor, batch: SourceBatch) -> Tensor:
-        losses = self._label_losses(logits, batch.targets, batch.source)
+        truth = self.target.move(batch.targets, batch.views, batch.distortions, self.config.distort)
+        losses = self._label_losses(logits, truth, batch.source)
         if self.config.mix.strength:
-            others = self._label_losses(logits, batch.targets[batch.mixes.partners], batch.source)
+            others = self._label_losses(logits, truth[batch.mixes.partners], batch.source)
             losses = losses.lerp(others, batch.mixes.shares.to(losses.dtype))
         return losses.mean()
 
