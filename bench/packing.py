@@ -21,7 +21,7 @@ import tifffile
 from bench import inputs
 from bench.harness import Result
 from bench.inputs import DISTINCT_IMAGES, camera_like
-from icvit.data.shards import Source
+from icvit.data.shards import Source, compress_noisy
 
 WORKERS = 2
 INDIAN_PINES = Path(__file__).parents[2] / "shared/data/indian_pines/manifest.csv"
@@ -45,13 +45,13 @@ def plain_loop(paths: list[Path], out: Path) -> None:
             writer.write(sample)
 
 
-def codec_alone(paths: list[Path]) -> None:
+def codec_alone(paths: list[Path], encode: Callable[[memoryview], bytes]) -> None:
     images = [tifffile.imread(path) for path in paths[:DISTINCT_IMAGES]]
 
     def encode_share(worker: int) -> None:
         for number in range(worker, len(paths), WORKERS):
             for plane in images[number % DISTINCT_IMAGES]:
-                imagecodecs.zstd_encode(plane, level=1)
+                encode(plane.data.cast("B"))
 
     with ThreadPoolExecutor(WORKERS) as pool:  # the codec releases the interpreter lock
         list(pool.map(encode_share, range(WORKERS)))
@@ -101,15 +101,16 @@ def speed(scratch: Path) -> Result:
     contenders = {
         "plain loop": lambda out: plain_loop(paths, out),
         "icvit shards": lambda out: icvit_shards(scratch / "images", out),
-        "codec alone": lambda out: codec_alone(paths),
+        "icvit's zstd settings alone": lambda out: codec_alone(paths, compress_noisy),
+        "zstd level 1 alone": lambda out: codec_alone(paths, partial(imagecodecs.zstd_encode, level=1)),
     }
     rounds = [[timed(work, scratch)[0] for work in contenders.values()] for _ in range(3)]
     rates = [len(paths) / statistics.median(times) for times in zip(*rounds, strict=True)]
     rows = {
-        name: {"images_per_s": rate, "speed_ratio": rate / rates[0], "share_of_codec": rate / rates[-1]}
+        name: {"images_per_s": rate, "speed_ratio": rate / rates[0], "share_of_level_1": rate / rates[-1]}
         for name, rate in zip(contenders, rates, strict=True)
     }
-    return Result("Packing 5 x 512 x 512, beside tifffile + ShardWriter and the codec alone", rows, "75% of the codec")
+    return Result("Packing 5 x 512 x 512, beside tifffile + ShardWriter and the codec alone", rows, "75% of level 1")
 
 
 def scaling(scratch: Path) -> Result:
@@ -150,7 +151,7 @@ def small_planes(scratch: Path) -> Result:
     entries = list_source(table, centres=True)
     for name, single in (("a member for each plane", True), ("shared members", False)):
         out, started = scratch / name, time.process_time()
-        source = pack(entries, out, "crops", Options(crop=8), single_planes=single, workers=1)
+        source = pack(entries, out, "crops", Options(crop=8), as_released=single, workers=1)
         stored = sum(path.stat().st_size for path in out.rglob("*") if path.is_file())
         rows[name] = {"size_to_raw": stored / (source.count() * 200 * 8 * 8 * 2)}
         rows[name]["packed_per_s"] = source.count() / (time.process_time() - started)

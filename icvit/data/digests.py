@@ -25,6 +25,8 @@ def _narrowed(plane: np.ndarray) -> np.ndarray:
     middle = plane[len(plane) // 2, plane.shape[1] // 2].item()  # which rules most types out at once
     for dtype, limit in NARROW_TYPES:
         if dtype.itemsize < plane.itemsize and (limit is None or (0 <= middle < limit and middle % 1 == 0)):
+            if limit and plane.max() >= limit:  # far quicker than to convert it and compare
+                continue
             with np.errstate(invalid="ignore", over="ignore"):
                 narrow = plane.astype(dtype)
             if (narrow == plane).all():

@@ -30,6 +30,7 @@ MANIFEST = "manifest.json"
 SHARD_NAME = r"(train|val|test)-\d{6}"
 KEPT_INDEXES = 512  # of shards, in memory; reading in the order of the user's listing jumps between all of them
 CHECKS_AT_A_TIME = 16
+NOISY_BYTES = 2**16  # smaller planes gain nothing by `compress_noisy`
 USER_COLUMN_PREFIX = "meta."  # the user's own columns are text, under this prefix
 INDEX_SCHEMA = pa.schema(
     {
@@ -157,10 +158,21 @@ class Manifest:
         return json.dumps({"format_version": version} | stated, indent=1)
 
 
-def encode_array(array: np.ndarray) -> bytes:
-    """The bytes of an `.npy.zst` member."""
+def encode_array(array: np.ndarray, as_released: bool = False) -> bytes:
+    """The bytes of an `.npy.zst` member. `as_released` gives those of the first release."""
     stored = np.ascontiguousarray(array, array.dtype.newbyteorder("<"))
-    return bytes(imagecodecs.zstd_encode(_npy_header(stored.shape, stored.dtype.str) + stored.data, level=1))
+    npy = _npy_header(stored.shape, stored.dtype.str) + stored.data
+    if as_released or stored.itemsize != 2 or stored.nbytes < NOISY_BYTES:
+        return bytes(imagecodecs.zstd_encode(npy, level=1))
+    return compress_noisy(npy)
+
+
+def compress_noisy(content: bytes | memoryview) -> bytes:
+    """A sensor's 16-bit noise repeats only by chance. A small hash table spares finding and undoing those repeats."""
+    import zstandard
+
+    settings = zstandard.ZstdCompressionParameters.from_level(1, hash_log=10, min_match=7)
+    return zstandard.ZstdCompressor(compression_params=settings).compress(content)
 
 
 @lru_cache(maxsize=64)

@@ -24,7 +24,7 @@ from icvit.packing.listings.target_column import check_labels_are_classes
 from icvit.packing.options import SPLITS, Options
 from icvit.packing.ownership import SKIPPED, STAGING, announce, own_files
 from icvit.packing.parallel import in_parallel
-from icvit.packing.plan import Plan, plan_samples, plan_shards, planes_per_member
+from icvit.packing.plan import Plan, plan_samples, plan_shards
 from icvit.packing.record import Record, record_path
 from icvit.packing.splits import Splits
 from icvit.packing.survey import Survey, common_layout, survey
@@ -46,14 +46,14 @@ def pack(
     by_wells: bool = True,
     published: bool = False,
     classes: bool = False,
-    single_planes: bool = False,
+    as_released: bool = False,
     workers: int | None = None,
 ) -> Source:
     """Pack `entries` into `out`, or finish doing so. The caller keeps other processes out of `out`.
 
     `by_wells` keeps the wells that the entries name in one split. A `published` split is packed as it is.
-    With `classes`, labels are taken as classes whatever they look like. With `single_planes`, no tar member holds
-    several, however small they are.
+    With `classes`, labels are taken as classes whatever they look like. `as_released` stores planes as the first release
+    did, in a member each and with its compression, which gives them its fingerprint.
     """
     stamps, own = _stamps(entries), own_files(out)
     _require_free(out / MANIFEST, own)
@@ -75,8 +75,7 @@ def pack(
         new = with_raster_faults(new, found, options, workers)
         if not (classes or options.binary):
             check_not_instances(new, options)
-    record.planes_per_member = record.planes_per_member or int(single_planes)
-    stage = _Stage(out, own, record, found, stamps, workers)
+    stage = _Stage(out, own, record, found, stamps, workers, as_released)
     plan, receipts = stage.write_apart(Splits(new, found.files, packed, options, by_wells), skip_bad, published)
     if plan.problems and not (skip_bad and (record.shards or any(receipt.shard for receipt in receipts))):
         raise UserError(
@@ -106,6 +105,7 @@ class _Stage:
     found: Survey
     stamps: dict[str, str]
     workers: int | None
+    as_released: bool
 
     @property
     def folder(self) -> Path:
@@ -142,19 +142,14 @@ class _Stage:
         return plan, receipts
 
     def _tasks(self, plan: Plan) -> list[ShardPlan]:
-        layout, options, kind = self.record.layout, self.record.options, self.record.target_kind
-        if layout is None:
+        if self.record.layout is None:
             return []
-        together = self.record.planes_per_member = self.record.planes_per_member or planes_per_member(
-            plan.samples, layout
-        )
+        encoding = self.record.encoding(plan.samples, self.as_released)
         names, tasks = {split: self._free_names(split) for split in SPLITS}, []
-        for split, samples in plan_shards(plan.samples, layout, options.seed):
+        for split, samples in plan_shards(plan.samples, encoding.layout, encoding.options.seed):
             content = [(sample.row, self.stamps[sample.entry.id], sample.suffix) for sample in samples]
-            key = digest(layout, options, content, together, IDENTITY_SCHEMA.names, PLACEMENT_SCHEMA.names)
-            tasks.append(
-                ShardPlan(self.folder, next(names[split]), split, samples, layout, options, kind, together, key)
-            )
+            key = digest(encoding, content, IDENTITY_SCHEMA.names, PLACEMENT_SCHEMA.names)
+            tasks.append(ShardPlan(self.folder, next(names[split]), split, samples, encoding, key))
         return tasks
 
     def _free_names(self, split: str) -> Iterator[str]:

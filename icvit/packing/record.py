@@ -2,6 +2,7 @@
 
 import json
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Self
@@ -12,8 +13,9 @@ from icvit.errors import UserError
 from icvit.files import check_format, write_text
 from icvit.packing.entries import digest
 from icvit.packing.options import Options
+from icvit.packing.plan import Sample, planes_per_member
 from icvit.packing.survey import Layout
-from icvit.packing.writer import Receipt
+from icvit.packing.writer import Encoding, Receipt
 
 FORMAT_VERSION = 1
 
@@ -51,6 +53,13 @@ class Record:
 
     def save(self, folder: Path) -> None:
         write_text(record_path(folder, self.shards), json.dumps(vars(self), default=asdict))
+
+    def encoding(self, samples: Sequence[Sample], as_released: bool = False) -> Encoding:
+        """A set's first `samples` settle how many planes share a member."""
+        assert self.layout
+        if not self.planes_per_member:
+            self.planes_per_member = 1 if as_released else planes_per_member(samples, self.layout)
+        return Encoding(self.layout, self.options, self.target_kind, self.planes_per_member, as_released)
 
     def target(self) -> TargetColumn | None:
         if self.target_kind is None or self.options.target is None:

@@ -103,8 +103,8 @@ def _cached(source: Path) -> Source:
             write_text(out.with_suffix(".from"), origin)
             cache.make_room(outdated=_copies_of(origin, out.parent))
             try:
-                # Shared members would change the fingerprint, and a run of the first release could not resume.
-                pack(entries, out, name, Options(), single_planes=True)
+                # With another fingerprint, a run that the first release began on these images could not resume.
+                pack(entries, out, name, Options(), as_released=True)
             except UserError as error:
                 raise UserError(f"{error}\nTo give packing options, run: icvit shards {source} --out DIR") from error
             cache.make_room()

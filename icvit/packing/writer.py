@@ -39,15 +39,23 @@ from icvit.packing.tar import Tar, writing_tar
 
 
 @dataclass(frozen=True)
+class Encoding:
+    """What all shards of a set are written with."""
+
+    layout: Layout
+    options: Options
+    target_kind: TargetKind | None
+    planes_per_member: int
+    as_released: bool
+
+
+@dataclass(frozen=True)
 class ShardPlan:
     folder: Path
     name: str
     split: str
     samples: list[Sample]
-    layout: Layout
-    options: Options
-    target_kind: TargetKind | None
-    planes_per_member: int
+    encoding: Encoding
     key: str  # a hash of everything that decides the shard's content
 
 
@@ -102,11 +110,11 @@ def earlier_receipt(task: ShardPlan) -> Receipt | None:
 
 
 def write_shard(task: ShardPlan) -> Receipt:
-    saved, tally = task.folder / f"{task.name}.json", _Tally(ChannelMoments(len(task.layout.names)))
+    saved, tally = task.folder / f"{task.name}.json", _Tally(ChannelMoments(len(task.encoding.layout.names)))
     saved.unlink(missing_ok=True)
     path, index = shard_files(task.folder, task.name)
     with writing_tar(path) as tar:
-        rows = [_add_sample(tar, encoded, task) for encoded in _shuffled(task, tally)]
+        rows = [_add_sample(tar, encoded, task.encoding) for encoded in _shuffled(task.samples, task.encoding, tally)]
     receipt = Receipt(task.key, tally.moments.result(), empty_tiles=tally.empty_tiles, problems=tally.problems)
     receipt.labelled = sorted(tally.labelled.items())
     if rows:
@@ -130,24 +138,24 @@ def _span(values: Iterable[int]) -> list[int]:
     return [ordered[0], ordered[-1]]
 
 
-def _shuffled(task: ShardPlan, tally: _Tally) -> Iterable[_Encoded]:
-    blocks = [list(block) for _, block in itertools.groupby(task.samples, lambda sample: sample.reading)]
-    encoded = (item for block in blocks for item in _encode_block(block, task, tally))
-    if len(blocks) == len(task.samples):  # the plan shuffled them already, so none need be held
+def _shuffled(samples: Sequence[Sample], encoding: Encoding, tally: _Tally) -> Iterable[_Encoded]:
+    blocks = [list(block) for _, block in itertools.groupby(samples, lambda sample: sample.reading)]
+    encoded = (item for block in blocks for item in _encode_block(block, encoding, tally))
+    if len(blocks) == len(samples):  # the plan shuffled them already, so none need be held
         return encoded
     held = list(encoded)
-    return [held[index] for index in np.random.default_rng(task.options.seed).permutation(len(held))]
+    return [held[index] for index in np.random.default_rng(encoding.options.seed).permutation(len(held))]
 
 
-def _encode_block(block: Sequence[Sample], task: ShardPlan, tally: _Tally) -> Iterator[_Encoded]:
+def _encode_block(block: Sequence[Sample], encoding: Encoding, tally: _Tally) -> Iterator[_Encoded]:
     """Read neighbouring samples at once, and note their statistics and any failure in `tally`."""
     first, bounds = block[0], _bounds([sample.window for sample in block])
     try:
-        with open_images(first.entry.origins, task.options) as images:
+        with open_images(first.entry.origins, encoding.options) as images:
             image = images[first.series]
             pixels, header = image.read(dict(first.plane), bounds), image.header
         if first.entry.raster:
-            labels = read_labels(first.entry.raster, first.series, dict(first.plane), bounds, task.options)
+            labels = read_labels(first.entry.raster, first.series, dict(first.plane), bounds, encoding.options)
         else:
             labels = np.broadcast_to(np.int32(UNLABELLED), pixels.shape[1:])
     except UserError as error:
@@ -156,16 +164,16 @@ def _encode_block(block: Sequence[Sample], task: ShardPlan, tally: _Tally) -> It
     for sample in block:
         window = sample.window._replace(y=sample.window.y - bounds.y, x=sample.window.x - bounds.x)
         channels = slice(None) if sample.channels == tuple(range(len(pixels))) else list(sample.channels)  # no copy
-        planes = np.ascontiguousarray(pixels[channels, *window.slices], task.layout.dtype)
-        if task.options.tile and _is_empty(planes, header.nodata):
+        planes = np.ascontiguousarray(pixels[channels, *window.slices], encoding.layout.dtype)
+        if encoding.options.tile and _is_empty(planes, header.nodata):
             tally.empty_tiles += 1
             continue
         tally.moments.add(planes, header.nodata)
-        members = _members(planes, task.planes_per_member)
+        members = _members(planes, encoding)
         about: dict[str, Any] = {"nodata": header.nodata}
-        if task.target_kind == "number":
+        if encoding.target_kind == "number":
             about["target"] = sample.entry.target
-        elif task.target_kind == "raster":
+        elif encoding.target_kind == "raster":
             members["target.npy.zst"] = encode_array(labels[window.slices])
             tally.labelled.update(counts := pixels_by_value(labels[window.slices]))
             about["labelled_pixels"] = sum(counts.values())
@@ -182,9 +190,11 @@ def _is_empty(planes: np.ndarray, nodata: float | None) -> bool:
     return all((valid == valid[:1]).all() for valid in (valid_values(plane, nodata) for plane in planes))
 
 
-def _members(planes: np.ndarray, together: int) -> dict[str, bytes]:
-    if together == 1:
-        return {f"c{number:03d}.npy.zst": encode_array(plane) for number, plane in enumerate(planes)}
+def _members(planes: np.ndarray, encoding: Encoding) -> dict[str, bytes]:
+    if (together := encoding.planes_per_member) == 1:
+        return {
+            f"c{number:03d}.npy.zst": encode_array(plane, encoding.as_released) for number, plane in enumerate(planes)
+        }
     stacks = ((first, planes[first : first + together]) for first in range(0, len(planes), together))
     return {f"c{first:03d}-{first + len(stack) - 1:03d}.npy.zst": encode_array(stack) for first, stack in stacks}
 
@@ -194,13 +204,15 @@ def _placement_columns(placement: Placement) -> dict[str, Any]:
     return {name: value for name, value in zip(PLACEMENT_SCHEMA.names, values, strict=True) if value is not None}
 
 
-def _add_sample(tar: Tar, encoded: _Encoded, task: ShardPlan) -> dict[str, Any]:
+def _add_sample(tar: Tar, encoded: _Encoded, encoding: Encoding) -> dict[str, Any]:
     """Return its row of the index."""
     sample, members, digests, about = encoded
     entry, key = sample.entry, f"{sample.row:09d}"
     about = {"id": sample.id, "label": entry.label, "split": entry.split, "group": entry.group} | about
     offsets = [tar.add(f"{key}.{suffix}", member) for suffix, member in members.items()]
-    names = {"channels": task.layout.names} if task.planes_per_member == 1 else {}  # they would outweigh small planes
+    names = (
+        {"channels": encoding.layout.names} if encoding.planes_per_member == 1 else {}
+    )  # they would outweigh small planes
     tar.add(f"{key}.json", json.dumps(about | names | {"meta": entry.columns}).encode())
     return (
         about

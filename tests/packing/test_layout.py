@@ -3,6 +3,7 @@
 import io
 import json
 import shutil
+import tarfile
 from pathlib import Path
 
 import imagecodecs
@@ -114,3 +115,15 @@ def test_pixel_sizes_are_kept_where_stated_and_change_no_fingerprint(save, pack)
     sized = pack("set", "out")
     assert (sized.table()["pixel_size_x"].to_pylist(), sized.fingerprint) == ([0.65, None], plain.fingerprint)
     assert inspect_shards("out")["sources"][0]["pixel_sizes"] == [{"y": 0.65, "x": 0.65, "unit": "µm", "samples": 1}]
+
+
+def test_large_planes_are_plain_zstd_and_the_cache_keeps_the_first_releases_bytes(save, pack):
+    plane = save("image.tif", np.random.default_rng(0).poisson(100, (300, 200)).astype(np.uint16))
+    np.save(npy := io.BytesIO(), plane)
+    members = []
+    for source in (pack("image.tif"), *open_sources(["image.tif"])):
+        with tarfile.open(Path(source.address, "train-000000.tar")) as tar:
+            members.append(tar.extractfile("000000000.c000.npy.zst").read())
+        assert imagecodecs.zstd_decode(members[-1]) == npy.getvalue()
+    assert members[1] == imagecodecs.zstd_encode(npy.getvalue(), level=1)
+    assert len(members[0]) < 1.1 * len(members[1])
