@@ -103,7 +103,10 @@ def _file_entries(schema: type, path: Path, parents: tuple[Path, ...] = ()) -> I
     for word in included.split() if isinstance(included, str) else included:
         yield from _file_entries(schema, _locate(str(word), path.parent), (*parents, path.resolve()))
     sections = {name: content.pop(name) for name in COMMAND_SECTIONS if name in content}
-    for settings in (content, sections.get(getattr(schema, "section", ""), {})):
+    section = getattr(schema, "section", "")
+    if section == "eval" and path.parent == PRESETS:  # what a preset says about training is no mistake there
+        content = {name: value for name, value in content.items() if name in _hints(schema)}
+    for settings in (content, sections.get(section, {})):
         require(isinstance(settings, dict), f"{path}: {', '.join(sections)} must hold `key: value` lines.")
         yield from _entries(schema, settings, str(path))
 

@@ -2,7 +2,7 @@
 
 import difflib
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
 
@@ -26,6 +26,14 @@ def explaining_memory_errors(remedy: str) -> Iterator[None]:
             device = "The GPU" if "CUDA" in str(error) else "This process"
             raise UserError(f"{device} has run out of memory. {remedy}") from error
         raise
+
+
+def first_line(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0] or type(error).__name__
+
+
+def listed(names: Sequence[object], most: int = 5) -> str:
+    return ", ".join(f"'{name}'" for name in names[:most]) + (", ..." if len(names) > most else "")
 
 
 def suggest(typed: str, choices: Iterable[str]) -> str:

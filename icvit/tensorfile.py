@@ -1,5 +1,6 @@
 """Safetensors files with a versioned JSON header: the container of checkpoints and exports."""
 
+import hashlib
 import json
 import zlib
 from collections.abc import Iterator, Mapping
@@ -62,6 +63,15 @@ def is_sound(path: Path) -> bool:
     except DamagedFileError:
         return False
     return True
+
+
+def digest(tensors: Mapping[str, Tensor], about: str) -> str:
+    """Changes with any tensor, and with what is said `about` them."""
+    found = hashlib.sha256(about.encode())
+    for name, tensor in sorted(tensors.items()):
+        found.update(name.encode())
+        found.update(tensor.flatten().view(torch.uint8).numpy().data)
+    return found.hexdigest()[:16]
 
 
 def _verified(path: Path, prefix: str) -> Iterator[tuple[str, Tensor]]:

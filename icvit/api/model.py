@@ -15,7 +15,8 @@ from icvit.api.arrays import Batch, Image, as_images, require_units
 from icvit.data.images import Inputs, batch_slices
 from icvit.errors import UserError, require
 from icvit.inference.config import EmbedConfig
-from icvit.inference.frozen_model import FrozenModel, Outputs
+from icvit.inference.encoders.base import Outputs
+from icvit.inference.frozen_model import FrozenModel
 from icvit.models.kernels import use_kernel
 from icvit.models.pooling import Tokens
 from icvit.weights.description import Description

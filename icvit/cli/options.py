@@ -9,6 +9,10 @@ from icvit.console import speaks
 
 DATA_HELP = "Shards, a folder of shard folders, or images to pack into the cache."
 WEIGHTS_HELP = "A run, an export, another project's checkpoint, or hf:owner/name."
+ENCODER_HELP = (
+    "A run, an export, a checkpoint, hf:owner/name, timm:NAME, or a baseline: intensity or random. "
+    "Its own settings may follow, as in W,input.size=96."
+)
 
 settings = click.argument("settings", nargs=-1, metavar="[PRESET|FILE.yaml|key=value]...")
 data = click.option("--data", multiple=True, required=True, metavar="D", help=f"{DATA_HELP} May be repeated.")

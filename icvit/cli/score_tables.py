@@ -6,22 +6,32 @@ from typing import Any
 from rich import box
 from rich.table import Column, Table
 
+from icvit.console import stdout
+from icvit.reporting import comparison
+
 Result = dict[str, Any]
+LOG_WIDTH = 200
+MOST_BY_K = 4  # results; with more, other values of k would bury the comparison
 CLASSIFIERS = {"knn": "1-NN, {metric}", "sgd": "the official SGD classifier", "linear": "icvit's linear probe"}
+
+
+def print_tables(protocol: str, results: Sequence[Result]) -> None:
+    if not stdout.is_terminal:  # a log has no width to fold rows at
+        stdout.width = max(stdout.width, LOG_WIDTH)
+    stdout.print(*tables(protocol, results))
 
 
 def tables(protocol: str, results: Sequence[Result]) -> Iterator[Table]:
     if protocol == "chammi":
         yield _chammi(results)
         return
-    results = [part for whole in results for part in (whole, whole.get("partial")) if part]
+    results = comparison.with_partials(results)
     if others := [result for result in results if "accuracy" not in result]:  # of targets that are no classes
         yield _compare(f"{protocol}, on {others[0]['split']}", "score", others, _own_scores)
     if results := [result for result in results if "accuracy" in result]:
         yield _overview(results)
-    for source in dict.fromkeys(result["source"] for result in results):
-        compared = [result for result in results if result["source"] == source]
-        if "by_k" in compared[0]:
+    for source, compared in comparison.by_problem(results).items():
+        if "by_k" in compared[0] and len(results) <= MOST_BY_K:
             yield _compare(f"{source}: accuracy by k", "k", compared, _by_k)
         if "few_shot" in compared[0]:
             yield _compare(f"{source}: accuracy with fewer labels", "train rows", compared, _few_shot)
@@ -41,19 +51,12 @@ def _table(title: str, names: Sequence[str], numbers: Sequence[str], caption: st
 
 
 def _overview(results: Sequence[Result]) -> Table:
-    first, precision = results[0], ["mAP"] if any("mean_average_precision" in result for result in results) else []
-    title = f"{first['protocol']}{f', k = {k}' if (k := first.get('k')) else ''}, on {first['split']}"
-    chosen_here = first["protocol"] == "linear" and first["split"] == "val"
-    caption = "The probe was chosen on these rows, so the scores are optimistic." if chosen_here else None
-    numbers = ["C", "images", "accuracy", "95% interval", "macro F1", *precision]
-    table = _table(title, ["weights", "source"], numbers, caption)
-    for result in results:
-        table.add_row(
-            *(result["weights"], result["source"], str(len(result["channels"])), f"{result['samples']:,}"),
-            f"{result['accuracy']:.1%}",
-            "-".join(f"{100 * end:.1f}" for end in result["interval"] or ()) or "too few groups",
-            *(f"{result[key]:.1%}" for key in ("macro_f1", "mean_average_precision") if key in result),
-        )
+    headings, sections = comparison.table(results)
+    table = _table(comparison.title(results), headings[:1], headings[1:], comparison.caption(results))
+    for section, rows in sections.items():
+        table.add_row(section, style="bold")
+        for name, *cells in rows:
+            table.add_row(f"  {name}", *cells)
     return table
 
 
@@ -69,8 +72,6 @@ def _chammi(results: Sequence[Result]) -> Table:
 def _compare(title: str, heading: str, results: Sequence[Result], cells: Callable[[Result], dict[str, str]]) -> Table:
     """A column for each result."""
     names, columns = [result.get("weights") or result["features"] for result in results], list(map(cells, results))
-    if len(set(names)) < len(names) and "channels" in results[0]:
-        names = [f"{name}, C = {len(result['channels'])}" for name, result in zip(names, results, strict=True)]
     table = _table(title, [heading], names)
     for row in dict.fromkeys(row for column in columns for row in column):
         table.add_row(row, *(column.get(row, "") for column in columns))

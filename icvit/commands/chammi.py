@@ -19,16 +19,16 @@ from icvit.evaluation import chammi_files
 from icvit.evaluation.chammi import ChammiTasks, summarize
 from icvit.evaluation.config import EvalConfig
 from icvit.evaluation.learned import has_learned_labels, require_unlearned
-from icvit.evaluation.results import about_weights, save_result, scores_folder
+from icvit.evaluation.results import save_result, scores_folder
+from icvit.evaluation.standardizing import for_cosines
 from icvit.files import Addresses, each_address
-from icvit.inference.encoder import Encoder
-from icvit.inference.features import Features
-from icvit.inference.opening import open_encoder
+from icvit.inference.encoders.base import Encoder
+from icvit.inference.features import EncoderFeatures, features_of
+from icvit.inference.opening import NamedEncoder, load_all
 from icvit.packing.benchmarks.chammi import PARTS
 from icvit.packing.entries import digest
 from icvit.packing.options import SPLITS
 from icvit.packing.sources import open_sources
-from icvit.weights.store import Weights, load_weights
 
 Scores = dict[str, dict[str, Any]]  # by `source/task`
 
@@ -46,7 +46,10 @@ def evaluate_chammi(
     require(bool(weights) != bool(features), "eval chammi scores either --weights or --features. Give one of them.")
     require(weights or not channels, "--channels needs --weights: a feature file does not say which channels it has.")
     config = configs.load(EvalConfig, ["chammi", *settings])
-    require(not (config.folds or config.group or config.fractions), "CHAMMI's tasks take no folds, group or fractions.")
+    require(
+        not (config.folds or config.group or config.fractions or config.label),
+        "CHAMMI's tasks take no folds, group, label or fractions.",
+    )
     folder, device = Path(out).expanduser() if out else None, hardware.find_device()
     with distributed.process_group(device):
         if features:
@@ -54,10 +57,11 @@ def evaluate_chammi(
         sources = _open_shards(data)
         tasks = _checked([ChammiTasks.of(source.name, source.table()) for source in sources])
         results = []
-        for number, loaded in enumerate([load_weights(address) for address in weights], 1):
+        for number, named in enumerate(load_all(list(map(NamedEncoder, weights))), 1):
             own = folder / str(number) if folder and len(weights) > 1 else folder
-            encoders = [open_encoder(loaded, source, channels, config, device, True)[0] for source in sources]
-            results.append(_score_weights(loaded, encoders, tasks, config, own))
+            config = named.configure(EvalConfig, ["chammi", *settings])
+            encoders = [named.open(source, channels, config, device, True) for source in sources]
+            results.append(_score_weights(named, encoders, tasks, config, own))
         return results
 
 
@@ -75,24 +79,30 @@ def _score_features(folder: Path, data: Sequence[str], config: EvalConfig, out: 
 
 
 def _score_weights(
-    weights: Weights, encoders: Sequence[Encoder], tasks: Sequence[ChammiTasks], config: EvalConfig, out: Path | None
+    named: NamedEncoder, encoders: Sequence[Encoder], tasks: Sequence[ChammiTasks], config: EvalConfig, out: Path | None
 ) -> dict[str, Any]:
-    for source in (encoder.source for encoder in encoders if has_learned_labels(weights)):
-        rows = source.identified_table().filter(pc.field("split") == "test")
-        require_unlearned(weights, source, rows, "task rows", "Finetune on CHAMMI's Train rows only.")
-    out = _claim_folder(weights, encoders, config, out) if distributed.rank() == 0 else None
+    weights = named.weights
+    for source in (encoder.source for encoder in encoders):
+        if weights and has_learned_labels(weights):
+            rows = source.identified_table().filter(pc.field("split") == "test")
+            require_unlearned(weights, source, rows, "task rows", "Finetune on CHAMMI's Train rows only.")
+    beside = scores_folder(weights) if weights else None
+    out = _claim_folder(encoders, config, out, beside) if distributed.rank() == 0 else None
     scores: Scores = {}
     for encoder, part in zip(encoders, tasks, strict=True):
-        features = _in_table_order(Features(encoder, weights.fingerprint if config.cache else None), part)
+        features = _in_table_order(features_of(encoder, config.cache), part)
+        if encoder.mixed_scales:
+            features = for_cosines(features, part.train)
         if out:
             chammi_files.write_features(out, part.name, features)
         scores |= part.score(features, config)
-    result = about_weights(weights) | _conclude(scores, tasks, config, out, claimed=True)
+    result = named.about() | _conclude(scores, tasks, config, out, claimed=True)
     shared = {key: value for key, value in result.items() if key != "details"}
     for encoder, part in zip(encoders, tasks, strict=True):
         about = {"source": part.name, "data_fingerprint": encoder.source.fingerprint, "channels": encoder.channels}
         for task in part.scored:
-            save_result(shared | about | {"split": task} | scores[f"{part.name}/{task}"], weights, config)
+            if weights:
+                save_result(shared | about | {"split": task} | scores[f"{part.name}/{task}"], weights, config)
     return result
 
 
@@ -115,9 +125,9 @@ def _checked(tasks: list[ChammiTasks]) -> list[ChammiTasks]:
     return tasks
 
 
-def _in_table_order(features: Features, tasks: ChammiTasks) -> Tensor:
+def _in_table_order(features: EncoderFeatures, tasks: ChammiTasks) -> Tensor:
     """Channel after channel, as the official files have them."""
-    source, parts, splits = features.encoder.source, features.parts(features.asked), tasks.rows["split"].to_numpy()
+    source, parts, splits = features.source, features.parts(features.asked), tasks.rows["split"].to_numpy()
     by_split = features.read(
         [split for split in SPLITS if source.count(split)],
         lambda every: every[:, parts].transpose(1, 2).flatten(1),
@@ -127,16 +137,19 @@ def _in_table_order(features: Features, tasks: ChammiTasks) -> Tensor:
     return by_split[torch.from_numpy(places.argsort())]
 
 
-def _claim_folder(weights: Weights, encoders: Sequence[Encoder], config: EvalConfig, out: Path | None) -> Path | None:
-    """Where the official files go: `out`, or else beside the weights if they can."""
+def _claim_folder(
+    encoders: Sequence[Encoder], config: EvalConfig, out: Path | None, beside: Path | None
+) -> Path | None:
+    """Where the official files go: `out`, or else `beside` the weights if they can."""
+    typed = {key: value for key, value in vars(config.input).items() if value is not None or key != "rgb"}
     record = {
-        "weights_fingerprint": weights.fingerprint,
+        "weights_fingerprint": encoders[0].fingerprint,
         "data": [[encoder.source.fingerprint, encoder.channels, encoder.precision] for encoder in encoders],
-        "settings": encoders[0].settings() | {"stats": config.stats},
+        "settings": encoders[0].settings() | {"input": typed | {"fit": encoders[0].fit}, "stats": config.stats},
     }
     if out:
         chammi_files.claim(out, record)
-    elif beside := scores_folder(weights):
+    elif beside:
         with suppress(OSError):  # a read-only run
             chammi_files.claim(folder := beside / f"chammi-{digest(record)[:8]}", record)
             return folder

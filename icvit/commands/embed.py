@@ -1,5 +1,6 @@
 """`icvit embed`: a Parquet table with a row of features for every image."""
 
+import uuid
 from collections.abc import Sequence
 from dataclasses import asdict
 from functools import partial
@@ -9,34 +10,32 @@ import pyarrow as pa
 import torch
 
 from icvit import __version__, distributed, hardware
-from icvit import config as configs
 from icvit.console import progress, say
 from icvit.errors import require
 from icvit.exporting.embeddings import metadata_columns, output_columns
 from icvit.exporting.parts import PartedTable, Record
 from icvit.inference.config import EmbedConfig
-from icvit.inference.encoder import Encoder
-from icvit.inference.opening import open_encoder
+from icvit.inference.encoders.base import Encoder
+from icvit.inference.frozen_model import FrozenModel
+from icvit.inference.opening import Given, NamedEncoder
 from icvit.packing.entries import digest
 from icvit.packing.sources import open_sources
-from icvit.weights.store import Weights, load_weights
 
 FORMAT_VERSION = 1
 
 
 def embed(
     *settings: str,
-    weights: str | Path,
+    weights: Given,
     data: str | Path,
     out: str | Path,
     channels: Sequence[str] | None = None,
     overwrite: bool = False,
 ) -> Path:
     """Write the features of every row of `data`, in the order of its listing. The same call again resumes."""
-    config, out = configs.load(EmbedConfig, settings), Path(out).expanduser()
-    device = hardware.find_device()
+    out, device = Path(out).expanduser(), hardware.find_device()
     with distributed.process_group(device):
-        table, encoder = prepare(config, device, weights, data, out, channels, overwrite)
+        table, encoder = prepare(settings, device, weights, data, out, channels, overwrite)
         if table.is_whole():
             say(f"{out} already holds these features.")
             return out
@@ -46,9 +45,9 @@ def embed(
 
 
 def prepare(
-    config: EmbedConfig,
+    settings: Sequence[str],
     device: torch.device,
-    weights: str | Path,
+    weights: Given,
     data: str | Path,
     out: Path,
     channels: Sequence[str] | None,
@@ -56,23 +55,33 @@ def prepare(
 ) -> tuple[PartedTable, Encoder]:
     """Finds the command's mistakes, and writes nothing to `out`."""
     require(out.suffix == ".parquet", f"--out {out} must end in .parquet.")
-    loaded, (source, *others) = load_weights(weights), open_sources(data)
+    named = NamedEncoder(weights)
+    config = named.configure(EmbedConfig, settings)
+    named.load()
+    source, *others = open_sources(data)
     require(not others, f"{data} holds several sources, whose channels may differ. Embed them one at a time.")
-    encoder, scaling = open_encoder(loaded, source, channels, config, device, self_contained=False)
-    table = PartedTable(out, _record(loaded, encoder, scaling), partial(_deciding, encoder), overwrite)
+    encoder = named.open(source, channels, config, device, self_contained=False)
+    table = PartedTable(out, _record(named.title, encoder), partial(_deciding, encoder), overwrite)
     table.is_whole()
     return table, encoder
 
 
-def _record(weights: Weights, encoder: Encoder, scaling: str) -> Record:
+def _record(address: str, encoder: Encoder) -> Record:
     """How the features came about. Batch size, workers and the number of processes may change on a resume."""
     source = encoder.source
+    fingerprint = encoder.fingerprint or distributed.on_first(
+        lambda: uuid.uuid4().hex[:16]
+    )  # a function may have changed
     return {
         "format_version": FORMAT_VERSION,
         "icvit_version": __version__,
-        "weights": {"address": weights.address, "fingerprint": weights.fingerprint},
+        "weights": {"address": address, "fingerprint": fingerprint},
         "data": {"name": source.name, "fingerprint": source.fingerprint, "channels": encoder.channels},
-        "stats": {"origin": scaling, "channels": [asdict(channel) for channel in encoder.statistics or []]},
+        "stats": {
+            "origin": encoder.scaling,
+            "normalize": encoder.normalize,
+            "channels": [asdict(channel) for channel in encoder.statistics or []],
+        },
         "settings": encoder.settings() | {"source": encoder.config.source, "precision": encoder.precision},
     }
 
@@ -88,6 +97,9 @@ def _deciding(encoder: Encoder, record: Record) -> Record:
         **{f"{section}.{key}": value for section in ("input", "features") for key, value in settings[section].items()},
         **{key: settings[key] for key in ("source", "precision")},
     }
+    entries["input.rgb"] = bool(entries.get("input.rgb"))
+    if isinstance(encoder, FrozenModel) and not entries["input.size"]:  # the first release noted only a chosen size
+        entries["input.size"] = encoder.trained_size(entries["input.max_size"])
     return entries | ({"input.fit": None} if len({*manifest.height, *manifest.width}) == 1 else {})
 
 

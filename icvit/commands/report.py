@@ -16,8 +16,9 @@ from icvit.errors import UserError, require
 from icvit.evaluation.results import saved_scores
 from icvit.files import Addresses, address_digest, write_text
 from icvit.inference.config import EmbedConfig, InputConfig
-from icvit.inference.opening import open_encoder
+from icvit.inference.opening import open_weights
 from icvit.packing.sources import open_leased, open_sources
+from icvit.reporting.comparison import read_results
 from icvit.reporting.figures import Figures, draw_figures
 from icvit.reporting.page import SIGNATURE, Subject, render
 from icvit.reporting.scores import illustrate
@@ -36,8 +37,14 @@ def report(*runs: str | Path, out: str | Path, data: Addresses = (), size: int |
     if out.exists():
         _check_replaceable(out, marks, list(_named(runs)))
     sources = open_sources(data)
-    subjects = [_subject(name, address, sources, size) for name, address in _named(runs).items()]
-    write_text(out, render(subjects) + f"<!-- of {' '.join(marks)} -->\n")
+    scores = [run for run in runs if Path(run).suffix.lower() == ".json"]
+    weights = _named([run for run in runs if run not in scores])
+    subjects = [_subject(name, address, sources, size) for name, address in weights.items()]
+    write_text(
+        out,
+        render(subjects, [read_results(Path(file).expanduser()) for file in scores])
+        + f"<!-- of {' '.join(marks)} -->\n",
+    )
     for subject in subjects:
         for note in subject.notes:
             say(f"{subject.name}: {note}")
@@ -107,5 +114,5 @@ def _own_sources(run: Run, notes: list[str]) -> list[Source]:
 def _figures(weights: Weights, source: Source, size: int | None) -> Figures:
     say(f"Looking at {source.name} with {weights.address}")
     device, config = hardware.find_device(), EmbedConfig(InputConfig(size), precision="fp32")
-    encoder, _ = open_encoder(weights, source, None, config, device, self_contained=True)
+    encoder = open_weights(weights, source, None, config, device, self_contained=True)
     return draw_figures(Model(encoder), ShardDataset(source))

@@ -192,17 +192,21 @@ def _binding_wells(rows: pa.Table) -> Text | None:
 
 
 def _groups_by(rows: pa.Table, columns: str, source_name: str) -> Text:
-    known = {name: name for name in ("label", "group")} | {
-        name: USER_COLUMN_PREFIX + name for name in user_columns(rows)
-    }
-    cells = []
-    for typed in map(str.strip, columns.split(",")):
-        if typed.lower() == "path":
-            cells.append(image_paths(rows))
-            continue
-        if (name := find_column(typed, known)) is None:
-            raise UserError(f"group={columns}: {source_name} has no column '{typed}'. {suggest(typed, known)}")
-        filled = all(rows[known[name]].unique().to_pylist())
-        require(filled, f"group={columns}: '{name}' is empty for some rows of {source_name}. Fill it in.")
-        cells.append(unified(rows[known[name]]))
+    cells = [
+        image_paths(rows)
+        if typed.lower() == "path"
+        else unified(filled_column(rows, typed, f"group={columns}", source_name))
+        for typed in map(str.strip, columns.split(","))
+    ]
     return pc.binary_join_element_wise(*cells, "/")
+
+
+def filled_column(rows: pa.Table, typed: str, setting: str, source_name: str) -> pa.ChunkedArray:
+    """The column that the user named in a `setting`."""
+    known = {name: name for name in ("label", "group")}
+    known |= {name: USER_COLUMN_PREFIX + name for name in user_columns(rows)}
+    if (name := find_column(typed, known)) is None:
+        raise UserError(f"{setting}: {source_name} has no column '{typed}'. {suggest(typed, known)}")
+    filled = all(rows[known[name]].unique().to_pylist())
+    require(filled, f"{setting}: '{name}' is empty for some rows of {source_name}. Fill it in.")
+    return rows[known[name]]

@@ -55,6 +55,7 @@ class EvalConfig(EmbedConfig):
     linear: LinearConfig = field(default_factory=LinearConfig)
     subsets: SubsetConfig = field(default_factory=SubsetConfig)
     chammi: ChammiConfig = field(default_factory=ChammiConfig)
+    label: list[str] = field(default_factory=list)  # score these columns, each in turn, in place of the label
     fractions: list[PositiveShare] = field(default_factory=list)  # also score with these shares of the train rows
     group: str | None = None  # columns such as plate,well whose rows stay on one side, in place of the packed groups
     folds: Several | None = None  # cross-validate by group over the train and val rows, in place of --split

@@ -12,15 +12,17 @@ from icvit.data.groups import numbered
 from icvit.evaluation.config import KnnConfig
 from icvit.evaluation.knn import vote
 from icvit.evaluation.partitions import Problem
-from icvit.inference.features import Features
+from icvit.inference.features import FeatureSource
 
 MAX_ROWS = 2000
 
 
-def knn_columns(features: Features, found: Tensor, problem: Problem, train: np.ndarray, config: KnnConfig) -> slice:
+def knn_columns(
+    features: FeatureSource, found: Tensor, problem: Problem, train: np.ndarray, config: KnnConfig
+) -> slice:
     """The columns to compare of `found` (n, ..., F): all, or all but the levels where those clearly mislead."""
     asked = features.asked
-    if not features.encoder.appends_levels or asked.levels is not None:
+    if not features.has_levels(asked) or asked.levels is not None:
         return slice(None)
     tokens = slice(found.shape[-1] - found.shape[-1] // len(features.parts(asked)))
     rows = np.random.default_rng(0).permutation(train)[:MAX_ROWS]

@@ -19,12 +19,12 @@ from icvit.console import progress
 from icvit.errors import require
 from icvit.evaluation.config import LinearConfig
 from icvit.evaluation.partitions import Partition
+from icvit.evaluation.standardizing import ROWS_AT_A_TIME, moments
 from icvit.targets.classes import SingleLabel, score, target_of
 
 EPOCHS, MIN_STEPS, MAX_STEPS = 40, 300, 12_500
 MOMENTUM = 0.9
 BASE_BATCH = 256
-ROWS_AT_A_TIME = 1024
 MAX_WEIGHTS = 2**25  # of the heads that train together; with their velocities, 256 MB
 
 
@@ -87,7 +87,7 @@ class Probes:
         config = self.config
         steps = config.steps or int(np.clip(EPOCHS * len(rows) // config.batch_size, MIN_STEPS, MAX_STEPS))
         penalty = config.penalty / len(rows)
-        mean, std = _moments(self.features, rows)
+        mean, std = moments(self.features, rows)
         mean, std = mean.to(self.device), (std / self.spreads).to(self.device)
         grid = Grid(mean, std, choices, self.classes, config, target_of(self.labels))
         with progress("Training probes", steps) as advance:
@@ -148,14 +148,6 @@ class Grid:
 
     def is_finite(self) -> bool:
         return all(weight.isfinite().all() for weight, *_ in self.layers)
-
-
-def _moments(features: Tensor, rows: np.ndarray) -> tuple[Tensor, Tensor]:
-    batches = torch.from_numpy(rows).split(ROWS_AT_A_TIME)
-    mean = torch.stack([features[batch].sum(dim=0) for batch in batches]).sum(dim=0) / len(rows)
-    squares = torch.stack([(features[batch] - mean).square().sum(dim=0) for batch in batches]).sum(dim=0)
-    std = (squares / len(rows)).sqrt()
-    return mean, std.where(std > 1e-5 * mean.abs(), torch.inf)  # a constant column is left out
 
 
 def _batches(rows: np.ndarray, size: int, seed: int) -> Iterator[Tensor]:

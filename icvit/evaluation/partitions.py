@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 
 from icvit.data.dealing import deal
-from icvit.data.groups import grouped_rows
+from icvit.data.groups import filled_column, grouped_rows
 from icvit.data.labels import hold_out, hold_out_to_choose, labelled_rows, tells_classes_apart
 from icvit.data.order import Stream, generator
 from icvit.data.shards import Source
-from icvit.errors import require
+from icvit.errors import UserError, require
 from icvit.evaluation.config import EvalConfig, Split
 from icvit.evaluation.soundness import check_score
 from icvit.targets.classes import class_target
@@ -46,10 +46,22 @@ class Problem:
 
 def build_problem(source: Source, split: Split, config: EvalConfig, chooses: bool) -> Problem:
     """Only a classifier that `chooses` among its settings gets validation rows."""
+    everything = grouped_rows(source, config.group)
+    if not config.label:
+        return _build(source, everything, split, config, chooses)
+    (name,) = config.label
+    labels = filled_column(everything, name, f"label={name}", source.name)
+    try:
+        return _build(source, everything.drop_columns("label").append_column("label", labels), split, config, chooses)
+    except UserError as error:
+        remedy = "" if config.folds else " If the splits follow this column, add folds=5."
+        raise UserError(f"label={name}: {error}{remedy}") from error
+
+
+def _build(source: Source, everything: pa.Table, split: Split, config: EvalConfig, chooses: bool) -> Problem:
     splits = ["train"]
     splits += ["val"] if source.count("val") and (chooses or split == "val" or config.folds) else []
     splits += ["test"] if split == "test" and not config.folds else []
-    everything = grouped_rows(source, config.group)
     rows = pa.concat_tables(tables := [labelled_rows(source, name, everything) for name in splits])
     target = class_target(tables[0])
     classes = target.names(rows if config.folds else tables[0])

@@ -17,11 +17,7 @@ from icvit.weights.sidecar import read_json
 from icvit.weights.store import Weights
 
 FORMAT_VERSION = 1
-UNTOLD = ("batch_size", "channels", "partial")  # they do not change a score, or have a column of their own
-
-
-def about_weights(weights: Weights) -> dict[str, Any]:
-    return {"weights": weights.address, "weights_fingerprint": weights.fingerprint, "step": weights.step}
+UNTOLD = ("batch_size", "channels", "partial", "model")  # they do not change a score, or have a column of their own
 
 
 def scores_folder(weights: Weights) -> Path | None:
@@ -36,12 +32,20 @@ def save_result(result: dict[str, Any], weights: Weights, config: EvalConfig) ->
         return
     settings = {key: value for key, value in asdict(config).items() if key not in ("workers", "cache", "compile")}
     source = re.sub(r"[^\w.-]", "_", result["source"])[:80]
-    mark = digest(settings, result.get("channels"), result["data_fingerprint"])[:8]
+    mark = digest(_without_unused(settings), result.get("channels"), result["data_fingerprint"])[:8]
     stored = json.dumps({"format_version": FORMAT_VERSION, **result, "settings": settings})
     try:
         write_text(folder / f"{result['protocol']}-{source}-{result['split']}-{mark}.json", stored)
     except OSError as error:
         say(f"The result is not saved in {folder} ({error.strerror}).")
+
+
+def _without_unused(settings: dict[str, Any]) -> dict[str, Any]:
+    """Settings that came after the first release enter a score's name only where they are used."""
+    given = {key: value for key, value in settings["input"].items() if key != "rgb"}
+    return {key: value for key, value in settings.items() if key != "model" and (value or key != "label")} | {
+        "input": given
+    }
 
 
 def saved_scores(weights: Weights, *other_folders: Path) -> list[dict[str, Any]]:
@@ -59,4 +63,8 @@ def saved_scores(weights: Weights, *other_folders: Path) -> list[dict[str, Any]]
 
 def _changed(settings: dict[str, Any]) -> str:
     defaults, used = configs.flatten(EvalConfig()), configs.flatten(configs.restore(EvalConfig, settings))
-    return " ".join(f"{key}={value}" for key, value in used.items() if value != defaults[key] and key not in UNTOLD)
+    return " ".join(
+        f"{key}={value}"
+        for key, value in used.items()
+        if value != defaults[key] and key.partition(".")[0] not in UNTOLD
+    )

@@ -10,10 +10,8 @@ import pyarrow.compute as pc
 from icvit.data import groups
 from icvit.data.labels import tells_classes_apart
 from icvit.data.shards import each_label
-from icvit.errors import UserError, require
+from icvit.errors import UserError, listed, require
 from icvit.evaluation.config import EvalConfig
-
-MOST_NAMED = 5
 
 
 def check_score(
@@ -43,11 +41,11 @@ def _check_classes_are_learned(
         return set(each_label(rows["label"].take(numbers).unique())[1].to_pylist())
 
     unseen = sorted({name for train, scored in partitions for name in classes(scored) - classes(train)})
-    named = ", ".join(f"'{name}'" for name in unseen[:MOST_NAMED]) + (", ..." if len(unseen) > MOST_NAMED else "")
     require(
         not unseen,
-        f"folds={config.folds}: {source_name} has the class {named} in one {config.group or 'group'} only, so its fold "
-        "has nothing to learn it from. Add another of that class, leave the class out, or choose a finer group=.",
+        f"folds={config.folds}: {source_name} has the class {listed(unseen)} in one {config.group or 'group'} "
+        "only, so its fold has nothing to learn it from. Add another of that class, leave the class out, or choose a "
+        "finer group=.",
     )
 
 

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from icvit.console import progress, say
 from icvit.data.images import Inputs
+from icvit.errors import require
 from icvit.evaluation.accuracy import predictions_of, rows_to_score, truth_of
 from icvit.evaluation.config import EvalConfig, KnnConfig, Split
 from icvit.evaluation.frozen import describe
@@ -20,15 +21,16 @@ from icvit.evaluation.knn import knn_predict
 from icvit.evaluation.knn_levels import knn_columns
 from icvit.evaluation.knn_subsets import Subset, knn_on_subsets
 from icvit.evaluation.partitions import Problem, build_problem
-from icvit.inference.encoder import Encoder
-from icvit.inference.features import Features
-from icvit.inference.frozen_model import Outputs
+from icvit.evaluation.standardizing import for_cosines
+from icvit.inference.encoders.base import Outputs
+from icvit.inference.features import EncoderFeatures, features_of
+from icvit.inference.frozen_model import FrozenModel
 from icvit.models.channel_vit import ChannelViT
 from icvit.targets.base import Target
 from icvit.targets.classes import target_of
 
 
-def subsets(features: Features, split: Split, config: EvalConfig) -> dict[str, Any]:
+def subsets(features: EncoderFeatures, split: Split, config: EvalConfig) -> dict[str, Any]:
     encoder = features.encoder
     chosen, possible = (
         choose_subsets(len(encoder.channels), config.subsets.limit, config.seed),
@@ -36,7 +38,8 @@ def subsets(features: Features, split: Split, config: EvalConfig) -> dict[str, A
     )
     if len(chosen) < possible:
         say(f"Scoring a sample of {len(chosen):,} of the {possible:,} channel subsets. subsets.limit sets its size.")
-    if encoder.classes:
+    if isinstance(encoder, FrozenModel) and encoder.classes:
+        classifier = "own"
         rows = rows_to_score(encoder, split, config)
         truth = truth_of(encoder, rows)
         target: Target = encoder.target
@@ -45,7 +48,7 @@ def subsets(features: Features, split: Split, config: EvalConfig) -> dict[str, A
         predictions = outputs["predictions"].transpose(0, 1).to(torch.float32 if truth.ndim == 2 else truth.dtype)
         full = target.details(predictions[-1], truth, encoder.classes, rows["group"], config.seed)
     else:
-        problem = build_problem(encoder.source, split, config, chooses=False)
+        classifier, problem = "knn", build_problem(encoder.source, split, config, chooses=False)
         predictions, truth = _frozen(features, problem, chosen, config.knn), problem.labels[problem.scored]
         full = describe(problem, predictions[-1], config.seed)
         target = target_of(truth)
@@ -53,7 +56,7 @@ def subsets(features: Features, split: Split, config: EvalConfig) -> dict[str, A
     scores = {
         subset: target.score(predicted, truth)[measure] for subset, predicted in zip(chosen, predictions, strict=True)
     }
-    about = {"classifier": "own" if encoder.classes else "knn", "measure": measure, "sampled": len(chosen) < possible}
+    about = {"classifier": classifier, "measure": measure, "sampled": len(chosen) < possible}
     return full | about | summarize(scores, encoder.channels)
 
 
@@ -95,7 +98,7 @@ def _draw(channels: int, size: int, count: int, rng: np.random.Generator) -> lis
     return sorted(drawn)
 
 
-def _classify(encoder: Encoder, inputs: Inputs, chosen: Sequence[Subset]) -> Outputs:
+def _classify(encoder: FrozenModel, inputs: Inputs, chosen: Sequence[Subset]) -> Outputs:
     assert isinstance(encoder.model, ChannelViT)
     logits = encoder.model.logits_on_subsets(
         inputs.planes, encoder.ids(), encoder.trained_source, chosen, inputs.levels
@@ -103,11 +106,14 @@ def _classify(encoder: Encoder, inputs: Inputs, chosen: Sequence[Subset]) -> Out
     return {"predictions": predictions_of(encoder, logits)}
 
 
-def _frozen(features: Features, problem: Problem, chosen: Sequence[Subset], config: KnnConfig) -> Tensor:
+def _frozen(features: EncoderFeatures, problem: Problem, chosen: Sequence[Subset], config: KnnConfig) -> Tensor:
     """k-NN predictions (subsets, scored rows, ...)."""
     encoder, labels = features.encoder, problem.labels
-    fused = encoder.description.backbone.in_channels > 1
+    fused = isinstance(encoder, FrozenModel) and encoder.joins_channels
+    require(fused or not encoder.joins_channels, "subsets needs an encoder that embeds each channel alone.")
     apart = _apart(features, problem.splits)
+    if features.mixed_scales:  # by the first partition's train rows; no label enters
+        apart = for_cosines(apart, problem.partitions[0].train)
     parts = [
         (train, scored, knn_columns(features, apart, problem, train, config)) for train, scored, _ in problem.partitions
     ]
@@ -122,8 +128,8 @@ def _frozen(features: Features, problem: Problem, chosen: Sequence[Subset], conf
 
     def predict(subset: Subset) -> Tensor:
         """From a mean over the channels or, with early fusion, a pass of its own."""
-        if fused:
-            joined = Features(encoder.narrowed(subset), None).joined(problem.splits, features.asked)
+        if isinstance(encoder, FrozenModel) and fused:
+            joined = features_of(encoder.narrowed(subset), cached=False).joined(problem.splits, features.asked)
         else:
             joined = apart[:, subset].mean(dim=1)
         return torch.cat([knn_predict(joined[a, kept], labels[a], joined[b, kept], config) for a, b, kept in parts])
@@ -131,7 +137,7 @@ def _frozen(features: Features, problem: Problem, chosen: Sequence[Subset], conf
     return torch.stack([predict(subset) for subset in chosen])
 
 
-def _apart(features: Features, splits: Sequence[str]) -> Tensor:
+def _apart(features: EncoderFeatures, splits: Sequence[str]) -> Tensor:
     """(n, C, F)."""
     parts = features.parts(features.asked)
     return features.read(splits, lambda every: rearrange(every[:, parts], "n p c d -> n c (p d)"))

@@ -6,8 +6,8 @@ import pyarrow as pa
 
 from icvit.data.shards import USER_COLUMN_PREFIX
 from icvit.errors import require
-from icvit.inference.encoder import Encoder
-from icvit.inference.frozen_model import Outputs
+from icvit.inference.encoders.base import Encoder, Outputs
+from icvit.inference.frozen_model import FrozenModel
 
 
 def metadata_columns(rows: pa.Table, taken: Container[str] = ()) -> dict[str, pa.ChunkedArray]:
@@ -28,7 +28,7 @@ def output_columns(encoder: Encoder, outputs: Outputs) -> dict[str, pa.Array]:
 
 def _prediction_columns(encoder: Encoder, outputs: Outputs) -> dict[str, pa.Array]:
     """They are metadata to pycytominer, which would else take them for features."""
-    if "logits" not in outputs:
+    if "logits" not in outputs or not isinstance(encoder, FrozenModel):
         return {}
     predicted = encoder.target.columns(outputs["logits"], encoder.classes)
     columns = {f"Metadata_{name}": pa.array(values) for name, values in predicted.items()}
@@ -44,5 +44,5 @@ def _feature_columns(encoder: Encoder, outputs: Outputs) -> dict[str, pa.Array]:
     require(features.isfinite().all(), f"The features of {encoder.source.name} are not all finite. Try precision=fp32.")
     width = outputs["features"].shape[2]
     groups = encoder.channels if features.shape[1] == width * len(encoder.channels) else ["feature"]
-    names = [f"{group}_{index}" for group in groups for index in range(width)]
+    names = [f"{group}_{index}" for group in groups for index in encoder.feature_names or range(width)]
     return dict(zip(names, map(pa.array, features.T.contiguous().numpy()), strict=True))

@@ -5,15 +5,17 @@ from typing import Literal
 
 from icvit.data.images import Fit, Interpolation
 from icvit.hardware import AttentionKernel, Precision
+from icvit.models.config import ViTConfig
 from icvit.ranges import Count, Natural
 
 
 @dataclass
 class InputConfig:
-    size: int | None = None  # side in pixels; null is the size that the model was trained at
-    max_size: int | None = None  # a cap on that default, which finetuned models ignore
+    size: Count | None = None  # side in pixels; null is as trained or, for stock models, about the images' own
+    max_size: Count | None = None  # use the size that the model was trained at, up to this; finetuned models ignore it
     fit: Fit | None = None  # pad to a square, crop the central one, or squeeze; null is the weights' data.fit
     interpolation: Interpolation = "bicubic"  # of resizing, which is antialiased
+    rgb: bool | None = None  # give a stock model 3 channels as colours; null does for 8-bit RGB, unless stats is set
 
 
 @dataclass
@@ -31,6 +33,7 @@ class EmbedConfig:
 
     input: InputConfig = field(default_factory=InputConfig)
     features: FeatureConfig = field(default_factory=FeatureConfig)
+    model: ViTConfig = field(default_factory=ViTConfig)  # of `--weights random`; other weights have their own
     channels: list[str] = field(default_factory=list)  # the default of --channels; empty is all
     partial: list[str] = field(default_factory=list)  # `eval` also scores with these channels alone
     stats: str | None = None  # scale by `data`, `per-image` or a file's statistics; null is as in training

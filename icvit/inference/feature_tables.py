@@ -1,4 +1,4 @@
-"""A Parquet table of features, read some columns at a time so that it need not fit in memory."""
+"""A table of features. Parquet is read some columns at a time, so that it need not fit in memory."""
 
 import json
 from collections.abc import Iterator, Sequence
@@ -12,6 +12,7 @@ import pyarrow.parquet as pq
 
 from icvit.data.groups import find_column
 from icvit.errors import UserError, require, suggest
+from icvit.inference.csv_features import read_csv
 
 PREFIX = "Metadata_"
 EMBED_KEY, PROFILE_KEY = b"icvit", b"icvit.profile"  # of the records in tables of features and of profiles
@@ -22,12 +23,15 @@ VALUES_AT_A_TIME = 2**25
 class FeatureTable:
     """Numeric columns are features, unless their names start with `Metadata_`. All others describe the rows."""
 
-    def __init__(self, path: Path) -> None:
-        require(path.is_file(), f"{path} is not a file. Name a table that `icvit embed` wrote.")
+    def __init__(self, path: Path, held: Any = None) -> None:
+        """A Parquet or CSV file. With a table or data frame that is `held` in memory, `path` only names that."""
+        if held is None:
+            require(path.is_file(), f"{path} is not a file. Name a table of features, such as `icvit embed` writes.")
+            held = read_csv(path, PREFIX) if {".csv", ".tsv", ".txt"} & {*map(str.lower, path.suffixes[-2:])} else None
         try:
-            self.file = pq.ParquetFile(path)
+            self.file = pq.ParquetFile(path if held is None else _as_parquet(held))
         except pa.ArrowException as error:
-            raise UserError(f"{path} is not a Parquet table ({error}). Name one that `icvit embed` wrote.") from error
+            raise UserError(f"{path} is not a Parquet table ({error}). Name a .parquet or a .csv file.") from error
         self.path, self.rows, self.schema = path, self.file.metadata.num_rows, self.file.schema_arrow
         fields = [field for field in self.schema if not (field.name.startswith("__") or pa.types.is_nested(field.type))]
         require(len({field.name for field in fields}) == len(fields), f"{path} repeats a column's name. Rename one.")
@@ -82,6 +86,12 @@ class FeatureTable:
             return self.file.read(list(names)).select(list(names))
         except (pa.ArrowException, OSError) as error:
             raise UserError(f"{self.path} is damaged ({error}). Copy it or write it again.") from error
+
+
+def _as_parquet(table: Any) -> pa.BufferReader:
+    file = pa.BufferOutputStream()
+    pq.write_table(pa.table(table), file, compression="none", use_dictionary=False, write_statistics=False)
+    return pa.BufferReader(file.getvalue())
 
 
 def as_text(column: pa.ChunkedArray) -> pa.ChunkedArray:

@@ -1,35 +1,33 @@
-"""A frozen model with its preprocessing. Commands and the Python API both go through it."""
+"""icvit's own ViTs as encoders. Commands and the Python API both go through this."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
 from einops import rearrange
 from torch import Tensor
 
-from icvit import compiler, hardware
-from icvit.data.images import Inputs, Preprocessing
+from icvit import compiler
+from icvit.data.images import Inputs
 from icvit.data.scaling import level_count
 from icvit.data.shards import Channel
 from icvit.errors import require
 from icvit.inference.config import EmbedConfig, FeatureConfig
+from icvit.inference.encoders.base import Encoder, Outputs, join_channels
 from icvit.models.channel_vit import ChannelViT
 from icvit.models.levels import level_features
 from icvit.models.pooling import Tokens
 from icvit.models.vit import ViT
 from icvit.weights.description import Description
 
-# `features` (n, G, F), where G is 1 or the number of channels. From a finetuned model also `logits` (n, classes), and
-# `channel_weights` (n, C) where its pooling has them.
-Outputs = dict[str, Tensor]
-
 # A batch's tokens times their width. On a CPU larger ones fall out of the cache and run slower; a GPU's take 4 GB.
 BATCH_VALUES = {"cpu": 2**21, "cuda": 2**27}
 
 
 @dataclass(eq=False, repr=False)
-class FrozenModel:
+class FrozenModel(Encoder):
     model: ViT | ChannelViT
     description: Description
     channels: list[str]
@@ -44,9 +42,10 @@ class FrozenModel:
         self.classes = description.sources[self.trained_source].classes if description.finetuned else []
         self.target = description.target()
         backbone = description.backbone
-        cap = None if description.finetuned else config.input.max_size
-        self.size = config.input.size or min(backbone.image_size, cap or backbone.image_size)
+        self.size = config.input.size or self.trained_size(config.input.max_size)
         self.grid = backbone.grid(self.size, "input.size")
+        self.width, self.normalize = backbone.width, description.normalize
+        self.joins_channels = description.finetuned is not None or backbone.in_channels > 1
         self.fit = config.input.fit or description.fit
         self.appends_levels = bool(level_count(description.normalize)) and not description.finetuned
         require(config.features.blocks <= backbone.depth, f"features.blocks can be at most {backbone.depth}.")
@@ -55,38 +54,33 @@ class FrozenModel:
         require(not unknown, f"This early-fusion model reads {', '.join(fused)}, and not {', '.join(unknown)}.")
         self.slots = [fused.index(name) for name in channels if fused]
 
+    def trained_size(self, cap: int | None) -> int:
+        size = self.description.backbone.image_size
+        return min(size, cap) if cap and not self.description.finetuned else size
+
     @property
     def device(self) -> torch.device:
         return next(self.model.parameters()).device
 
     @property
-    def precision(self) -> hardware.Precision:
-        return hardware.pick_precision(self.config.precision, self.device)
-
-    @property
-    def preprocessing(self) -> Preprocessing:
-        normalize, interpolation = self.description.normalize, self.config.input.interpolation
-        return Preprocessing(normalize, self.statistics, self.size, self.fit, interpolation, self.nodata)
+    def sees_rgb(self) -> bool:
+        return self.description.recipe.get("job") == "import" and bool(self.slots)
 
     def settings(self) -> dict[str, dict[str, Any]]:
-        """`input` and `features` as they apply, for the record of an output."""
         features = asdict(self.config.features)
         if not level_count(self.description.normalize):
             del features["levels"]
         elif features["levels"] is None:
             features["levels"] = True
-        return {"input": asdict(self.config.input) | {"fit": self.fit}, "features": features}
+        return super().settings() | {"features": features}
 
     def inputs(self, stacks: Sequence[Inputs]) -> Inputs:
-        """What `preprocessing.scale` gave -> one batch, on the model's device and in its dtype."""
-        parameter = next(self.model.parameters())
-        planes, levels = self.preprocessing.resize([Inputs(*(part.to(self.device) for part in s)) for s in stacks])
+        parameter, (planes, levels) = next(self.model.parameters()), super().inputs(stacks)
         if self.description.finetuned and self.config.features.levels is False:
             levels = torch.zeros_like(levels)  # as of a usual plane
         return Inputs(planes.to(parameter.dtype), levels.to(parameter.dtype))
 
     def __call__(self, inputs: Inputs, features: FeatureConfig | None = None) -> Outputs:
-        """With other `features` than the config's, if given."""
         if isinstance(self.model, ChannelViT):
             pooled, logits = self.model(inputs.planes, self.ids(), self.trained_source, inputs.levels)
             weights = {} if pooled.channel_weights is None else {"channel_weights": pooled.channel_weights}
@@ -97,7 +91,7 @@ class FrozenModel:
             levels = self._in_slots(inputs.levels, make_up=False)
             levels = rearrange(levels, "b (g c) l -> b g (c l)", g=found.shape[1])
             found = torch.cat([found, level_features(levels, self.description.backbone.width)], dim=2)
-        return {"features": hardware.widen(found).mean(dim=1, keepdim=True) if choice.channels == "mean" else found}
+        return {"features": join_channels(found, choice)}
 
     def tokens(self, inputs: Inputs) -> Tokens:
         """The last block's output, after the final norm."""
@@ -114,19 +108,25 @@ class FrozenModel:
         return self.model.ids_of(self.trained_source, self.channels)
 
     def batch_size(self, planes: int) -> int:
-        """The most images at a time, where each has so many `planes`."""
-        values = planes * (self.grid**2 + 1) * self.description.backbone.width
+        values = (1 if self.slots else planes) * (self.grid**2 + 1) * self.description.backbone.width
         return max(1, min(self.config.batch_size, BATCH_VALUES.get(self.device.type, BATCH_VALUES["cpu"]) // values))
 
     def compute(self, work: Callable[[], Outputs], planes: int) -> Outputs:
-        """Without gradients, in the config's precision, and compiled if a job of so many `planes` repays it."""
+        """Compiled, if the job repays it."""
         flop = planes * self.description.backbone.flop(self.grid**2 + 1)
         compiled = self.compiles_well is not False and compiler.should_compile(self.config.compile, self.device, flop)
-        with torch.no_grad(), hardware.autocast(self.device, self.precision), hardware.tf32(self.device):
-            if compiled and self.compiles_well is None and self.device.type == "cuda":
-                compiled = self.compiles_well = compiler.agrees_with_plain(work)
-            with compiler.compiling(compiled):
-                return work()
+        if compiled and self.compiles_well is None and self.device.type == "cuda":
+            compiled = self.compiles_well = compiler.agrees_with_plain(partial(super().compute, work, planes))
+        with compiler.compiling(compiled):
+            return super().compute(work, planes)
+
+    def values_per_plane(self, blocks: int) -> int:
+        return (blocks + 2) * self.width
+
+    def narrowed(self, places: Sequence[int]) -> "FrozenModel":
+        """The same model on some of its channels."""
+        statistics = self.statistics and [self.statistics[n] for n in places]
+        return replace(self, channels=[self.channels[n] for n in places], statistics=statistics).on(self.source)
 
     def _in_slots(self, values: Tensor, make_up: bool) -> Tensor:
         """For early fusion: (B, k, ...) -> (B, C, ...). Absent channels are 0, and the others may `make_up` for it."""

@@ -14,13 +14,12 @@ from icvit.distributed import BatchLayout
 from icvit.errors import require
 from icvit.evaluation.config import EvalConfig
 from icvit.inference.config import EmbedConfig
-from icvit.inference.opening import open_encoder
+from icvit.inference.opening import NamedEncoder, load_all
 from icvit.launch.sweep import Command
 from icvit.methods.base import DEFAULT_METHODS
 from icvit.packing.sources import open_sources
 from icvit.runs.status import Status
 from icvit.training.request import RunRequest
-from icvit.weights.store import load_weights
 
 TRAINING = tuple(DEFAULT_METHODS)
 SCORING = {"embed": EmbedConfig, "eval": EvalConfig}
@@ -61,14 +60,17 @@ def _check_training(command: Command, processes: int) -> Checked:
 def _check_scoring(command: Command) -> Checked:
     schema, arguments, cpu = SCORING[command.name], command.arguments, torch.device("cpu")
     settings = configs.gather(schema, arguments["settings"])
-    config, channels = configs.build(schema, settings), arguments["channels"]
+    configs.build(schema, settings)
+    channels = arguments["channels"]
     if command.name == "embed":
         out = Path(arguments["out"]).expanduser()
-        embed.prepare(config, cpu, arguments["weights"], arguments["data"], out, channels, arguments["overwrite"])
+        embed.prepare(
+            arguments["settings"], cpu, arguments["weights"], arguments["data"], out, channels, arguments["overwrite"]
+        )
     elif not arguments["features"]:  # those come with a benchmark's own folder, and not with shards
         require(arguments["weights"], "eval needs --weights. Give a run or an export.")
         sources = open_sources(arguments["data"])
-        for weights in map(load_weights, arguments["weights"]):
+        for named in load_all(list(map(NamedEncoder, arguments["weights"]))):
             for source in sources:
-                open_encoder(weights, source, channels, config, cpu, self_contained=True)
+                named.open(source, channels, named.configure(schema, arguments["settings"]), cpu, self_contained=True)
     return Checked(command, settings)

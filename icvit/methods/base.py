@@ -15,7 +15,7 @@ from icvit.data.order import source_shares
 from icvit.data.scaling import statistics_for
 from icvit.data.shards import Source
 from icvit.inference.config import EmbedConfig, FeatureConfig
-from icvit.inference.encoder import Encoder
+from icvit.inference.frozen_model import FrozenModel
 from icvit.methods.adaptive import Values, shape_model
 from icvit.methods.config import MethodConfig
 from icvit.models.channel_vit import ChannelViT, ChannelViTConfig
@@ -104,12 +104,14 @@ class Method(Generic[Config]):
         trained = [TrainedSource.of(source, classes[n] if classes else None) for n, source in enumerate(self.sources)]
         return Description(config.model, config.data.normalize, trained, recipe, finetuned, config.data.fit)
 
-    def encoder(self, model: ViT | ChannelViT, source: Source, number: int = 0, levels: bool | None = None) -> Encoder:
+    def encoder(
+        self, model: ViT | ChannelViT, source: Source, number: int = 0, levels: bool | None = None
+    ) -> FrozenModel:
         """For validation: the model as it is now, on the source with this `number`."""
         config, features = self.config, FeatureConfig(levels=levels)
         settings = EmbedConfig(features=features, workers=config.workers, precision=config.precision, compile="false")
         statistics = statistics_for(config.data.normalize, source.manifest.channels)
-        return Encoder(model, self.description, source.channel_names, statistics, settings, number, source=source)
+        return FrozenModel(model, self.description, source.channel_names, statistics, settings, number).on(source)
 
     def announce(self) -> None:
         """What will happen, before the first step."""

@@ -16,7 +16,7 @@ from icvit.evaluation.knn import knn_predict
 from icvit.evaluation.partitions import require_several
 from icvit.evaluation.soundness import require_several_scored
 from icvit.inference.config import FeatureConfig
-from icvit.inference.encoder import Encoder
+from icvit.inference.frozen_model import FrozenModel
 from icvit.targets.classes import SingleLabel, score
 
 MAX_SOURCES = 8
@@ -26,7 +26,7 @@ MIN_ROWS, MAX_ROWS = 100, 5000  # of a source
 class KnnMonitor:
     def __init__(
         self,
-        encoders: Sequence[Encoder],
+        encoders: Sequence[FrozenModel],
         planes: int,
         seed: int,
         first_row: dict[str, float],
@@ -34,7 +34,7 @@ class KnnMonitor:
     ) -> None:
         """Each score embeds about `planes` single-channel images. `first_row` holds the scores at step 0, if known."""
         self.at_start = first_row
-        self.watched: list[tuple[Encoder, list[pa.Table], list[str]]] = []
+        self.watched: list[tuple[FrozenModel, list[pa.Table], list[str]]] = []
         for encoder in encoders:
             if len(self.watched) < MAX_SOURCES and has_labels(encoder.source):
                 rows = planes // (min(len(encoders), MAX_SOURCES) * len(encoder.channels))
@@ -61,7 +61,7 @@ class KnnMonitor:
         return scores
 
 
-def _examples(encoder: Encoder, rows: pa.Table, classes: list[str]) -> tuple[Tensor, Tensor]:
+def _examples(encoder: FrozenModel, rows: pa.Table, classes: list[str]) -> tuple[Tensor, Tensor]:
     """Features (n, F) and class numbers (n,). Levels are left out, as training does not change them."""
     outputs = encoder.run(rows, forward=lambda inputs: encoder(inputs, FeatureConfig(levels=False)))
     name, features = encoder.source.name, outputs["features"].flatten(1)
@@ -69,7 +69,7 @@ def _examples(encoder: Encoder, rows: pa.Table, classes: list[str]) -> tuple[Ten
     return features, torch.from_numpy(SingleLabel().read(rows, classes, name))
 
 
-def _choose_rows(encoder: Encoder, limit: int, seed: int, first_release: bool) -> tuple[list[pa.Table], list[str]]:
+def _choose_rows(encoder: FrozenModel, limit: int, seed: int, first_release: bool) -> tuple[list[pa.Table], list[str]]:
     tables = train_and_validation(encoder.source, seed, first_release)
     classes = SingleLabel().names(tables[0])
     require_several(classes, encoder.source.name)

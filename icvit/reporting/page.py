@@ -9,11 +9,14 @@ from typing import Any
 import jinja2
 
 from icvit import __version__
+from icvit.reporting import comparison
 from icvit.reporting.curves import curve_charts
 from icvit.reporting.figures import Figures
+from icvit.reporting.pictures import COLOURS, interval_chart
 from icvit.reporting.scores import Score
 
 SIGNATURE = '<!doctype html>\n<!-- written by "icvit report" -->'
+GREY = "#8a919c"
 
 
 @dataclass
@@ -39,9 +42,26 @@ class Subject:
         return median(rates) if rates else None
 
 
-def render(subjects: Sequence[Subject]) -> str:
+def _compared(results: Sequence[comparison.Result]) -> dict[str, Any]:
+    """What the page shows of one `icvit eval`."""
+    scored = [result for result in comparison.with_partials(results) if "accuracy" in result]
+    failed = [result for result in results if "error" in result]
+    charts = []
+    for name, members in comparison.by_problem(scored).items():
+        colours = [GREY if each.get("difference", {}).get("verdict") == "worse" else COLOURS[0] for each in members]
+        rows = [
+            (each["weights"], each["accuracy"], each["interval"] or (), c)
+            for each, c in zip(members, colours, strict=True)
+        ]
+        charts.append(interval_chart(name, "Accuracy with its 95% interval. Grey is worse than the best.", rows))
+    words = {"title": comparison.title(scored), "caption": comparison.caption(scored)}
+    return words | {"table": comparison.table(scored), "charts": charts, "matrices": [], "failed": failed}
+
+
+def render(subjects: Sequence[Subject], comparisons: Sequence[Sequence[comparison.Result]] = ()) -> str:
     environment = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
     environment.filters["percent"] = lambda value: f"{value:.1%}" if isinstance(value, int | float) else ""
     template = environment.from_string((files("icvit.reporting") / "page.html").read_text("utf-8"))
     curves = curve_charts({subject.name: subject.metrics for subject in subjects})
-    return f"{SIGNATURE}\n{template.render(subjects=subjects, curves=curves, version=__version__)}\n"
+    compared = [_compared(results) for results in comparisons if any("accuracy" in result for result in results)]
+    return f"{SIGNATURE}\n{template.render(subjects=subjects, curves=curves, compared=compared, version=__version__)}\n"

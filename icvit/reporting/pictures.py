@@ -74,17 +74,40 @@ def line_chart(title: str, note: str, lines: Sequence[Line], x_label: str, scale
 
 def bar_chart(title: str, note: str, values: Mapping[str, float], number_format: str) -> Chart:
     chart = Chart(title, note)
-    names = [name if len(name) <= MAX_TICK_LETTERS else name[: MAX_TICK_LETTERS - 1] + "…" for name in values]
     with _drawing(chart, 0.3 + 0.24 * len(values)) as axes:
         bars = axes.barh(range(len(values)), list(values.values()), color=COLOURS[0])
         axes.bar_label(bars, [format(value, number_format) for value in values.values()], padding=3)
-        axes.set_yticks(range(len(values)), ["".join(filter(str.isprintable, name)) for name in names])
+        axes.set_yticks(range(len(values)), list(map(_tick, values)))
         axes.use_sticky_edges = min(values.values()) >= 0
         axes.margins(x=0.25)
         axes.invert_yaxis()
         axes.xaxis.set_visible(False)
         axes.spines["bottom"].set_visible(False)
     return chart
+
+
+def interval_chart(title: str, note: str, rows: Sequence[tuple[str, float, Sequence[float], str]]) -> Chart:
+    """Each row has a name, a fraction, the ends of its interval if it has one, and a colour."""
+    chart = Chart(title, note)
+    with _drawing(chart, 0.5 + 0.26 * len(rows)) as axes:
+        for place, (_, value, ends, colour) in enumerate(rows):
+            axes.plot(ends, [place] * len(ends), color=colour, linewidth=1.6)
+            axes.plot(value, place, "o", color=colour, markersize=5)
+        axes.set_yticks(range(len(rows)), [_tick(name) for name, *_ in rows])
+        axes.set_ylim(len(rows) - 0.5, -0.5)
+        axes.xaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10]))
+        axes.xaxis.set_major_formatter(lambda share, _: f"{share * 100:.4g}%")
+        axes.grid(axis="x", color="#e6e8ec")
+    return chart
+
+
+def _tick(name: str) -> str:
+    name = "".join(filter(str.isprintable, name))
+    return (
+        name
+        if len(name) <= MAX_TICK_LETTERS
+        else f"{name[: MAX_TICK_LETTERS // 2 - 1]}…{name[-MAX_TICK_LETTERS // 2 :]}"
+    )
 
 
 def scatter_chart(title: str, note: str, points: np.ndarray, labels: Sequence[str | None]) -> Chart:

@@ -1,6 +1,5 @@
 """Load and save weights."""
 
-import hashlib
 import json
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -65,11 +64,7 @@ class Weights:
     @cached_property
     def fingerprint(self) -> str:
         """Changes with any tensor, and with whatever decides how they are applied."""
-        digest = hashlib.sha256(json.dumps(self.description.identity(), sort_keys=True).encode())
-        for name, tensor in sorted(self.tensors.items()):
-            digest.update(name.encode())
-            digest.update(tensor.flatten().view(torch.uint8).numpy().data)
-        return digest.hexdigest()[:16]
+        return tensorfile.digest(self.tensors, json.dumps(self.description.identity(), sort_keys=True))
 
     def save(self, folder: Path) -> None:
         tensorfile.write(
@@ -89,6 +84,10 @@ def load_weights(address: str | Path, heads: int | None = None) -> Weights:
     """
     address = str(address)
     place = huggingface.download(address) if address.startswith("hf:") else Path(address).expanduser()
+    require(
+        place.exists() or address.partition(":")[0] not in ("timm", "transformers", "intensity", "random"),
+        f"{address} is for `icvit eval` and `icvit embed` alone. Give a ViT: a run, an export or hf:owner/name.",
+    )
     require(place.exists(), f"{place} does not exist. Give a run, an export, a checkpoint file or hf:owner/name.")
     if place.name == EXPORT_FILE and kind_of(place) == "checkpoint" and is_described(place.parent):
         place = place.parent

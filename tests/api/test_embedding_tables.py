@@ -11,7 +11,7 @@ from support import pack_arrays
 
 import icvit
 from icvit.errors import UserError
-from icvit.inference.encoder import Encoder
+from icvit.inference.encoders.base import Encoder
 
 
 def test_pycytominer_aggregates_and_normalises_a_table(pretrained, tmp_path):
@@ -48,7 +48,7 @@ def embedded_rows(monkeypatch):
             raise KeyboardInterrupt
         return run(self, rows, *arguments)
 
-    monkeypatch.setattr("icvit.inference.encoder.MAX_ROWS", 12)
+    monkeypatch.setattr("icvit.inference.encoders.base.MAX_ROWS", 12)
     monkeypatch.setattr(Encoder, "run", counted)
     return sizes
 
@@ -84,7 +84,7 @@ def test_a_table_is_replaced_only_on_request_and_the_same_job_is_known_wherever_
 ):
     out = icvit.embed(weights=pretrained, data=data[0], out=tmp_path / "e.parquet")
     first = out.read_bytes()
-    for settings, other, cause in (([], data[1], "data: "), (["input.size=8"], data[0], "input.size: None -> 8")):
+    for settings, other, cause in (([], data[1], "data: "), (["input.size=8"], data[0], "input.size: 16 -> 8")):
         with pytest.raises(UserError, match=f"(?s)--overwrite.*{cause}"):
             icvit.embed(*settings, weights=pretrained, data=other, out=out)
     icvit.embed(weights=icvit.export(pretrained, out=tmp_path / "export"), data=data[0], out=out)
@@ -114,7 +114,7 @@ def test_of_two_jobs_at_once_the_first_to_finish_leaves_its_whole_table(
         return run(*given)
 
     expected = pq.read_table(icvit.embed(f"input.size={size}", **arguments | {"out": tmp_path / "alone.parquet"}))
-    monkeypatch.setattr("icvit.inference.encoder.MAX_ROWS", 12)
+    monkeypatch.setattr("icvit.inference.encoders.base.MAX_ROWS", 12)
     monkeypatch.setattr(Encoder, "run", overtaken)
     with nullcontext() if size == 16 else pytest.raises(UserError, match="holds other features"):
         icvit.embed("input.size=16", **arguments)

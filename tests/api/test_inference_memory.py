@@ -11,7 +11,7 @@ import icvit
 from icvit.evaluation import linear
 from icvit.evaluation.config import LinearConfig
 from icvit.evaluation.partitions import Partition
-from icvit.inference.encoder import Encoder
+from icvit.inference.encoders.base import Encoder
 
 
 def batch_sizes(model):
@@ -78,7 +78,7 @@ def test_many_channels_are_averaged_batch_by_batch_or_held_a_few_rows_at_a_time(
         held.append(outputs["features"].shape)
         return outputs
 
-    monkeypatch.setattr("icvit.inference.encoder.MAX_VALUES", 5000, raising=False)
+    monkeypatch.setattr("icvit.inference.encoders.base.MAX_VALUES", 5000, raising=False)
     monkeypatch.setattr(Encoder, "run", measured)
     for number, setting in enumerate(["features.channels=mean", "features.channels=concat"]):
         assert icvit.evaluate("knn", "cache=false", setting, weights=run, data=data)[0]["accuracy"] == 1

@@ -17,7 +17,7 @@ HEADER_WITHIN_LINES = 50  # titles and notes may stand above it
 def read_table(path: Path, is_key: Callable[[str], object], key: str) -> Iterator[tuple[int, dict[str, str]]]:
     """Each row's line number and cells. The header is the first line with a name that `is_key`, such as `key`."""
     text = read_text(path)
-    skipped, delimiter = _find_header(path, text, is_key, key)
+    skipped, delimiter = find_header(path, text, is_key, key)
     lines = itertools.islice(io.StringIO(text), skipped, None)
     rows = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
     try:
@@ -53,7 +53,8 @@ def read_text(path: Path) -> str:
     return text
 
 
-def _find_header(path: Path, text: str, is_key: Callable[[str], object], key: str) -> tuple[int, str]:
+def find_header(path: Path, text: str, is_key: Callable[[str], object], key: str) -> tuple[int, str]:
+    """The lines above the header, and the delimiter."""
     for number, line in enumerate(itertools.islice(io.StringIO(text), HEADER_WITHIN_LINES)):
         splits = {mark: [name.strip().strip('"').strip() for name in line.split(mark)] for mark in DELIMITERS}
         if fitting := [mark for mark, names in splits.items() if any(map(is_key, names))]:

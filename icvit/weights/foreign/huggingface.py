@@ -1,19 +1,23 @@
 """DINOv2 and ViT as transformers stores them, on the Hugging Face Hub or in a folder."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 import torch
 
-from icvit.errors import UserError, require
+from icvit.errors import UserError, first_line, require
 from icvit.weights.description import Description
 from icvit.weights.foreign.backbone import Imported, Tensors, as_backbone
 from icvit.weights.foreign.checkpoints import backbone_in, read_tensors
-from icvit.weights.kinds import CONFIG, EXPORT_FILE
+from icvit.weights.kinds import CONFIG, EXPORT_FILE, kind_of
 from icvit.weights.sidecar import SIDECAR, read_json, read_sidecar
 
 TENSOR_FILES = (EXPORT_FILE, "pytorch_model.bin")
+PROCESSOR = "preprocessor_config.json"
+IMAGENET = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)  # mean and deviation
 POSITION_RESIZE = {"dinov2": "exact", "dinov2_with_registers": "antialias", "vit": "exact"}  # by model_type
 
 # Their names for ours, on disk: outside the blocks, and within one.
@@ -48,16 +52,43 @@ def download(address: str) -> Path:
     repository, _, revision = address.removeprefix("hf:").partition("@")
     try:
         for file in TENSOR_FILES:
-            wanted = [CONFIG, SIDECAR, file]
+            wanted = [CONFIG, PROCESSOR, SIDECAR, file]
             folder = Path(snapshot_download(repository, revision=revision or None, allow_patterns=wanted))
             if (folder / file).is_file():
                 break
     except Exception as error:  # the Hub's client passes on those of its HTTP library
         raise UserError(
-            f"Could not fetch {address}: {str(error).strip().partition(chr(10))[0]} "
+            f"Could not fetch {address}: {first_line(error)} "
             "Check the name and the network, or download the model and give its folder."
         ) from error
     return folder
+
+
+def library_of(place: Path) -> str | None:
+    """`timm` or `transformers`, for a folder with a model that icvit's own ViT cannot run."""
+    if not (place / CONFIG).is_file() or kind_of(place) in ("run", "icvit") or read_sidecar(place):
+        return None
+    config = read_json(place / CONFIG)
+    if "model_type" not in config:
+        return "timm" if "architecture" in config else None
+    plain = config["model_type"] in POSITION_RESIZE and config.get("hidden_act", "gelu") == "gelu"
+    return None if plain and not any(place.glob("*.index.json")) else "transformers"
+
+
+def colour_kernel(folder: Path) -> torch.Tensor | None:
+    """The patch embedding before its colours are summed, if it has three."""
+    file = next(folder / name for name in TENSOR_FILES if (folder / name).is_file())
+    kernel = next(tensor for name, tensor in read_tensors(file).items() if name.endswith("projection.weight"))
+    return kernel.float() if kernel.shape[1] == 3 else None
+
+
+def pixel_statistics(folder: Path) -> tuple[Sequence[float], Sequence[float]]:
+    """The mean and deviation of red, green and blue, from 0 to 1."""
+    stated = read_json(folder / PROCESSOR) if (folder / PROCESSOR).is_file() else {}
+    if not stated.get("do_normalize", True):
+        return [0] * 3, [1] * 3
+    mean, std = (stated.get(key) or usual for key, usual in zip(("image_mean", "image_std"), IMAGENET, strict=True))
+    return np.broadcast_to(mean, 3).tolist(), np.broadcast_to(std, 3).tolist()
 
 
 def import_folder(folder: Path, origin: str) -> Imported:
@@ -65,7 +96,8 @@ def import_folder(folder: Path, origin: str) -> Imported:
     kind, activation = str(config.get("model_type")), config.get("hidden_act", "gelu")
     require(
         kind in POSITION_RESIZE,
-        f"{origin} has the model_type {kind}, and icvit reads those named {', '.join(POSITION_RESIZE)}.",
+        f"{origin} has the model_type {kind}, and icvit reads those named {', '.join(POSITION_RESIZE)}. "
+        "`icvit eval` and `icvit embed` take any backbone.",
     )
     require(activation == "gelu", f"{origin} has the activation {activation}, and icvit's ViT has only gelu.")
     files = [folder / name for name in TENSOR_FILES if (folder / name).is_file()]

@@ -18,8 +18,8 @@ from icvit.evaluation.config import EvalConfig
 from icvit.evaluation.partitions import build_problem, few_shot
 from icvit.inference import features as feature_cache
 from icvit.inference.config import FeatureConfig
-from icvit.inference.encoder import Encoder
-from icvit.inference.opening import open_encoder
+from icvit.inference.frozen_model import FrozenModel
+from icvit.inference.opening import open_weights
 from icvit.targets.classes import SingleLabel
 from icvit.weights.store import load_weights
 
@@ -28,9 +28,9 @@ from icvit.weights.store import load_weights
 def embedded(monkeypatch, tmp_path):
     """With an empty cache: a function that scores, and returns how many images that embedded."""
     monkeypatch.setenv("ICVIT_CACHE", str(tmp_path / "cache"))
-    counts, call = [], Encoder.__call__
+    counts, call = [], FrozenModel.__call__
     monkeypatch.setattr(
-        Encoder, "__call__", lambda self, x, *rest: counts.append(len(x.planes)) or call(self, x, *rest)
+        FrozenModel, "__call__", lambda self, x, *rest: counts.append(len(x.planes)) or call(self, x, *rest)
     )
 
     def embedded(protocol, weights, source, *settings):
@@ -76,11 +76,11 @@ def test_a_damaged_or_unwritable_cache_only_costs_time(embedded, pretrained, noi
     "choice", [FeatureConfig(1, False), FeatureConfig(2, True), FeatureConfig(3, False, "mean", False)]
 )
 def test_parts_of_the_cache_are_the_features_asked_for(pretrained, noisy, choice, monkeypatch):
-    monkeypatch.setattr("icvit.inference.encoder.MAX_ROWS", 16)
+    monkeypatch.setattr("icvit.inference.encoders.base.MAX_ROWS", 16)
     config, weights = EvalConfig(features=choice, precision="fp32"), load_weights(pretrained)
-    encoder, _ = open_encoder(weights, noisy, None, config, torch.device("cpu"), self_contained=True)
+    encoder = open_weights(weights, noisy, None, config, torch.device("cpu"), self_contained=True)
     plain = encoder.run(noisy.table("test"))["features"].flatten(1)
-    cached = feature_cache.Features(encoder, weights.fingerprint).joined(["test"], choice)
+    cached = feature_cache.features_of(encoder, cached=True).joined(["test"], choice)
     torch.testing.assert_close(cached.sort().values, plain.sort().values)  # the columns are in another order
 
 
@@ -149,7 +149,7 @@ def test_several_weights_give_one_table_and_results_are_saved_in_their_folders(
     words = ["--weights", "one", "--weights", "[two]", "--data", noisy.address, "fractions=0.5", "partial=x"]
     program.main(["eval", "linear", *words, "folds=2", "linear.steps=50"], standalone_mode=False)
     shown = capsys.readouterr().out
-    assert shown.count("95% interval") == 1 and "[two], C = 1" in shown
+    assert shown.count("95% interval") == 1 and "[two]" in shown and ", 1 of its channels" in shown
     saved = [json.loads(path.read_text()) for path in tmp_path.glob("one/scores/linear-noisy-folds-*.json")]
     assert sorted(result["channels"] for result in saved) == [["x"], ["x", "y", "z"]]
     for result in saved:

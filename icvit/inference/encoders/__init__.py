@@ -1,0 +1,1 @@
+"""What turns images into features. base.py has the interface."""

@@ -1,0 +1,23 @@
+"""`timm:NAME`: any of timm's models, with its classifier removed."""
+
+from types import ModuleType
+
+from icvit.errors import require
+from icvit.inference.encoders.library import Backbone, LibraryEncoder
+from icvit.inference.request import EncoderRequest
+
+
+class Timm(LibraryEncoder):
+    name = library = "timm"
+
+    def load(self, library: ModuleType, request: EncoderRequest) -> Backbone:
+        model = library.create_model(request.argument, pretrained=True, num_classes=0)
+        config = model.pretrained_cfg
+        channels, _, size = config["input_size"]
+        require(channels == 3, f"{request.address} takes {channels} channels. Give an RGB model.")
+        stages = getattr(model, "feature_info", [])
+        stride = max((stage["reduction"] for stage in stages if isinstance(stage, dict)), default=32)
+        backbone = Backbone(model, model, config["mean"], config["std"], size, stride)
+        if hasattr(model, "set_input_size"):  # it has a position table, or windows
+            backbone.resize = lambda side: model.set_input_size(img_size=(side, side))
+        return backbone
