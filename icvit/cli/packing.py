@@ -18,6 +18,13 @@ import click
 @click.option("--reduce", metavar="MODE", help="For Z and T: max, mean, middle or each. Per axis: z=max,t=each.")
 @click.option("--tile", type=int, metavar="N", help="Cut images into N x N tiles, and leave out empty ones.")
 @click.option("--crop", type=int, metavar="N", help="Cut N x N around the x and y of each row of a table.")
+@click.option("--objects", metavar="COLUMN", help="With --crop: a column of masks, whose every object is a sample.")
+@click.option(
+    "--blank",
+    type=click.Choice(["neighbours", "outside"]),
+    help="With --objects: hide the others, or all but the object.",
+)
+@click.option("--join", metavar="TABLE", help="Add the columns of a plate map, matched on those that both tables have.")
 @click.option(
     "--pattern",
     help="Join one file per channel: ch, w, d, band, imagej, suffix, stain, folder, a regular expression or none.",
@@ -48,6 +55,7 @@ def shards(source: str, out: str, **options: Any) -> None:
     \b
     Examples:
       icvit shards manifest.csv --out data/cells
+      icvit shards fields.csv --out data/screen --objects mask --crop 64 --join plate_map.csv
       icvit shards plate1/ --out data/plate1 --pattern w --tile 256
       icvit shards CHAMMI/ --out data/chammi --format chammi
     """

@@ -13,7 +13,9 @@ from icvit.data.shards import MANIFEST, Source
 from icvit.errors import UserError, require, suggest
 from icvit.packing.benchmarks import FORMATS
 from icvit.packing.entries import Entry
+from icvit.packing.listings import plate_maps
 from icvit.packing.listings.dispatch import grouped, list_source
+from icvit.packing.listings.objects import list_objects
 from icvit.packing.listings.target_column import with_targets
 from icvit.packing.options import SPLITS, Options, parse_channels, parse_ignore, parse_reduce, parse_split
 from icvit.packing.ownership import STAGING, own_files
@@ -32,6 +34,9 @@ def shards(
     reduce: str | None = None,
     tile: int | None = None,
     crop: int | None = None,
+    objects: str | None = None,
+    blank: str | None = None,
+    join: str | Path | None = None,
     pattern: str | None = None,
     upsample: bool = False,
     nodata: float | None = None,
@@ -70,6 +75,8 @@ def shards(
         target=target,
         ignore=parse_ignore(ignore),
         binary=binary,
+        objects=objects,
+        blank=blank,
     )
 
     def pack_into(folder: Path, entries: list[Entry]) -> Source:
@@ -88,7 +95,12 @@ def shards(
         return packed
 
     if format is None:
-        entries = list_source(source, pattern, group, centres=crop is not None, remap=remap)
+        entries = list_source(source, pattern, centres=crop is not None and not objects, remap=remap)
+        if join:
+            entries = plate_maps.join(entries, Path(join).expanduser(), skip_bad)
+        entries = grouped(entries, group)
+        if objects:
+            entries = list_objects(entries, options, source, remap, workers)
         return pack_into(out, with_targets(entries, options, source, remap))
     sources = []
     for part, entries in _list_format(format, source, given):

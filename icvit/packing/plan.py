@@ -20,6 +20,7 @@ from icvit.packing.survey import Layout, Survey
 SHARD_SAMPLES = 4096
 SHARD_BYTES = 256_000_000  # before compression
 BLOCK_BYTES = 32_000_000  # neighbouring tiles and crops are read together, up to this much
+FIELD_BYTES = 256_000_000  # the same for objects, so that a field of any camera is read in one go
 SMALL_PLANE_BYTES, MANY_PLANES = 4096, 8  # a member's header and padding take about 770 bytes
 SHARED_MEMBER_BYTES = 8192  # to decode so many takes little longer than to decode none
 
@@ -87,7 +88,7 @@ def _cut(
                 marks = [header.part, *(f"{axis.lower()}{index}" for axis, index in plane)]
                 marks.append(f"y{window.y}x{window.x}" if options.tile else "")
                 suffix = "".join(f"#{mark}" for mark in marks if mark)
-                block = _block(window, header, pixel_bytes)
+                block = _block(window, header, pixel_bytes, FIELD_BYTES if entry.mask else BLOCK_BYTES)
                 yield Sample(next(rows), entry, suffix, series, plane, window, channels, block, files)
 
 
@@ -113,9 +114,8 @@ def _windows(entry: Entry, header: Header, options: Options) -> list[Window]:
             0 <= y <= header.height and 0 <= x <= header.width,
             f"the centre x={x}, y={y} is outside its {header.width} x {header.height} pixels. Give centres in pixels.",
         )
-        crop = Window(y - options.crop // 2, x - options.crop // 2, options.crop, options.crop)
-        inside = 0 <= crop.y <= header.height - crop.height and 0 <= crop.x <= header.width - crop.width
-        return [crop] if inside else []
+        crop = Window.around(entry.centre, options.crop)
+        return [crop] if entry.mask or crop.within(header.height, header.width) == crop else []
     height, width = (min(options.tile or size, size) for size in (header.height, header.width))
     # The last tile of a row or column moves back to end at the edge, so that no pixel is lost and no tile is a sliver.
     ys = [*range(0, header.height - height, height), header.height - height]
@@ -123,11 +123,11 @@ def _windows(entry: Entry, header: Header, options: Options) -> list[Window]:
     return [Window(y, x, height, width) for y in ys for x in xs]
 
 
-def _block(window: Window, header: Header, pixel_bytes: int) -> tuple[int, int]:
+def _block(window: Window, header: Header, pixel_bytes: int, block_bytes: int) -> tuple[int, int]:
     """Blocks are as wide as they can be, because most files store whole rows together."""
-    pixels = BLOCK_BYTES // pixel_bytes
+    pixels = block_bytes // pixel_bytes
     width = min(max(pixels // window.height, window.width), header.width)
-    return window.y // max(pixels // width, window.height), window.x // width
+    return max(window.y, 0) // max(pixels // width, window.height), max(window.x, 0) // width
 
 
 def planes_per_member(samples: Sequence[Sample], layout: Layout) -> int:
@@ -152,7 +152,21 @@ def plan_shards(samples: Sequence[Sample], layout: Layout, seed: int) -> Iterato
             sample for index in np.random.default_rng(seed).permutation(len(blocks)) for sample in blocks[index]
         ]
         sizes = [sample.window.height * sample.window.width * pixel_bytes for sample in shuffled]
-        yield from ((split, shuffled[part]) for part in _even_parts(sizes))
+        parts = list(_even_parts(sizes))
+        if parts and shuffled[0].entry.mask:
+            parts = list(_whole_fields(shuffled, parts[0].stop))
+        yield from ((split, shuffled[part]) for part in parts)
+
+
+def _whole_fields(samples: Sequence[Sample], most: int) -> Iterator[slice]:
+    """Runs of up to `most` objects that end where a field does, which would else be read for two shards."""
+    start = 0
+    while start + most < len(samples):
+        field = samples[start + most].reading
+        stop = next((n for n in range(start + most, start, -1) if samples[n - 1].reading != field), start + most)
+        yield slice(start, stop)
+        start = stop
+    yield slice(start, None)
 
 
 def _even_parts(sizes: Sequence[int]) -> Iterator[slice]:

@@ -30,6 +30,7 @@ from icvit.errors import UserError
 from icvit.files import atomic, write_text
 from icvit.packing.entries import digest
 from icvit.packing.label_rasters import pixels_by_value, read_labels
+from icvit.packing.masks import blanked, read_ids
 from icvit.packing.options import Options
 from icvit.packing.placement import Placement
 from icvit.packing.plan import Sample
@@ -149,11 +150,14 @@ def _shuffled(samples: Sequence[Sample], encoding: Encoding, tally: _Tally) -> I
 
 def _encode_block(block: Sequence[Sample], encoding: Encoding, tally: _Tally) -> Iterator[_Encoded]:
     """Read neighbouring samples at once, and note their statistics and any failure in `tally`."""
-    first, bounds = block[0], _bounds([sample.window for sample in block])
+    first, blank = block[0], encoding.options.blank
     try:
         with open_images(first.entry.origins, encoding.options) as images:
             image = images[first.series]
+            bounds = _bounds([sample.window for sample in block]).within(image.header.height, image.header.width)
             pixels, header = image.read(dict(first.plane), bounds), image.header
+        if blank and first.entry.mask:
+            ids = read_ids(first.entry.mask, bounds, encoding.options)
         if first.entry.raster:
             labels = read_labels(first.entry.raster, first.series, dict(first.plane), bounds, encoding.options)
         else:
@@ -164,7 +168,9 @@ def _encode_block(block: Sequence[Sample], encoding: Encoding, tally: _Tally) ->
     for sample in block:
         window = sample.window._replace(y=sample.window.y - bounds.y, x=sample.window.x - bounds.x)
         channels = slice(None) if sample.channels == tuple(range(len(pixels))) else list(sample.channels)  # no copy
-        planes = np.ascontiguousarray(pixels[channels, *window.slices], encoding.layout.dtype)
+        planes = np.ascontiguousarray(window.cut(pixels, header.nodata or 0)[channels], encoding.layout.dtype)
+        if blank:
+            planes = blanked(planes, window.cut(ids, 0), sample.entry, blank, header.nodata or 0)
         if encoding.options.tile and _is_empty(planes, header.nodata):
             tally.empty_tiles += 1
             continue
@@ -174,8 +180,8 @@ def _encode_block(block: Sequence[Sample], encoding: Encoding, tally: _Tally) ->
         if encoding.target_kind == "number":
             about["target"] = sample.entry.target
         elif encoding.target_kind == "raster":
-            members["target.npy.zst"] = encode_array(labels[window.slices])
-            tally.labelled.update(counts := pixels_by_value(labels[window.slices]))
+            members["target.npy.zst"] = encode_array(own := window.cut(labels, UNLABELLED))
+            tally.labelled.update(counts := pixels_by_value(own))
             about["labelled_pixels"] = sum(counts.values())
         about |= _placement_columns(header.placement.at(sample.window.y, sample.window.x))
         yield _Encoded(sample, members, [*map(plane_digest, planes)], about)
