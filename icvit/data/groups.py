@@ -144,10 +144,14 @@ def wells_of(rows: pa.Table) -> Text | None:
         # Merged cells are saved with the first row alone filled in. Without its plate, a well is only larger.
         absent = pc.is_in(pc.utf8_lower(last), NO_WELL)
         filled = [cells for cells in plate if not pc.any(pc.and_not(pc.equal(cells, ""), absent)).as_py()]
-        found.append(pc.if_else(absent, None, unified(pc.binary_join_element_wise(*filled, last, "/"))))
+        found.append(pc.if_else(absent, None, unified(_slashed([*filled, last]))))
         spent = [names[-1], *(name for name, cells in zip(names, plate, strict=False) if cells.null_count)]
         columns = [name for name in columns if name not in spent]
     return pc.coalesce(*found) if found else None
+
+
+def _slashed(columns: Sequence[Text]) -> Text:
+    return pc.binary_join_element_wise(*columns, pa.scalar("/", columns[0].type))
 
 
 def user_columns(rows: pa.Table) -> list[str]:
@@ -198,7 +202,7 @@ def _groups_by(rows: pa.Table, columns: str, source_name: str) -> Text:
         else unified(filled_column(rows, typed, f"group={columns}", source_name))
         for typed in map(str.strip, columns.split(","))
     ]
-    return pc.binary_join_element_wise(*cells, "/")
+    return _slashed(cells)
 
 
 def filled_column(rows: pa.Table, typed: str, setting: str, source_name: str) -> pa.ChunkedArray:

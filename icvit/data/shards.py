@@ -7,7 +7,7 @@ import json
 import math
 import operator
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import asdict, astuple, dataclass, field
@@ -29,7 +29,8 @@ FORMAT_VERSION = 2  # the newest. A set that needs nothing of it is written as v
 MANIFEST = "manifest.json"
 SHARD_NAME = r"(train|val|test)-\d{6}"
 KEPT_INDEXES = 512  # of shards, in memory; reading in the order of the user's listing jumps between all of them
-CHECKS_AT_A_TIME = 16
+REQUESTS_AT_A_TIME = 16
+NARROW_TEXT_BYTES = 2**30  # Arrow's `string` holds 2 GiB in a column, and names that are made of it may be longer
 NOISY_BYTES = 2**16  # smaller planes gain nothing by `compress_noisy`
 USER_COLUMN_PREFIX = "meta."  # the user's own columns are text, under this prefix
 INDEX_SCHEMA = pa.schema(
@@ -204,6 +205,15 @@ def _pixels(member: bytes, dtype: np.dtype, shape: tuple[int, ...]) -> np.ndarra
     return np.frombuffer(npy, dtype, offset=len(npy) - math.prod(shape) * dtype.itemsize).reshape(shape)
 
 
+def concatenated(tables: Iterable[pa.Table]) -> pa.Table:
+    """With nulls for the columns that some lack. Where a column has much text, all text becomes `large_string`."""
+    whole = pa.concat_tables(tables, promote_options="permissive")
+    texts = [column for column in whole.columns if column.type in (pa.string(), pa.large_string())]
+    if all(column.type == pa.string() and column.nbytes <= NARROW_TEXT_BYTES for column in texts):
+        return whole
+    return whole.cast(pa.schema(f.with_type(pa.large_string()) if f.type == pa.string() else f for f in whole.schema))
+
+
 def stored_digests(index: pa.Table) -> np.ndarray:
     """(samples, C), from a shard's index."""
     return index["digests"].combine_chunks().flatten().to_numpy().reshape(len(index), -1)
@@ -286,13 +296,13 @@ class Source:
 
     def check_files(self) -> None:
         """Find a missing or cut tar now, not hours into a run."""
-        with ThreadPoolExecutor(CHECKS_AT_A_TIME) as threads:
+        with ThreadPoolExecutor(REQUESTS_AT_A_TIME) as threads:
             list(threads.map(self._check_file, self.manifest.shards))
 
     def _check_file(self, shard: Shard) -> None:
         tar = self._tar(shard)
         try:
-            whole = storage.size(tar) == shard.bytes
+            whole = storage.has_size(tar, shard.bytes)
         except FileNotFoundError:
             raise UserError(f"{tar} is missing. Copy the shard or pack the images again.") from None
         require(whole, f"{tar} does not have its {shard.bytes:,} bytes. Copy the shard or pack the images again.")
@@ -357,15 +367,20 @@ class Source:
         fields += [TARGET_COLUMNS[self.manifest.target.kind]] if self.manifest.target else []
         unwanted = ["offsets", "sizes", "checksums", "digests", *([] if identified else ["files"])]
         parts = [pa.schema([field for field in fields if field.name not in unwanted]).empty_table()]
-        for number, shard in enumerate(self.manifest.shards):
-            if split in (None, shard.split):
-                part = _read_index(self._index(shard), shard, None)
-                if identified and "digests" in part.column_names:
-                    part = part.append_column("pixels", pa.array(image_digests(stored_digests(part))))
-                part = part.drop_columns([name for name in unwanted if name in part.column_names])
-                part = part.append_column("shard", pa.array(np.full(shard.samples, number)))
-                parts.append(part.append_column("slot", pa.array(np.arange(shard.samples))))
-        return pa.concat_tables(parts, promote_options="default").sort_by("row")
+
+        def read(number: int) -> pa.Table:
+            shard = self.manifest.shards[number]
+            part = _read_index(self._index(shard), shard, None)
+            if identified and "digests" in part.column_names:
+                part = part.append_column("pixels", pa.array(image_digests(stored_digests(part))))
+            part = part.drop_columns([name for name in unwanted if name in part.column_names])
+            part = part.append_column("shard", pa.array(np.full(shard.samples, number)))
+            return part.append_column("slot", pa.array(np.arange(shard.samples)))
+
+        numbers = [number for number, shard in enumerate(self.manifest.shards) if split in (None, shard.split)]
+        with ThreadPoolExecutor(REQUESTS_AT_A_TIME) as threads:
+            parts += threads.map(read, numbers) if storage.is_remote(self.address) else map(read, numbers)
+        return concatenated(parts).sort_by("row")
 
     def read(self, shard: int, slot: int, channels: Sequence[int]) -> np.ndarray:
         """(len(channels), H, W), as stored. Only the members that hold these channels are read."""

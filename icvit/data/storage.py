@@ -11,6 +11,7 @@ from icvit.errors import UserError, require
 Result = TypeVar("Result")
 
 RETRY_SECONDS = (0.1, 1, 5, 20)  # a run of days will meet a dropped connection
+LONGEST_PAUSE_SECONDS = 120  # whatever a server asks for
 
 
 def is_remote(address: str) -> bool:
@@ -25,7 +26,7 @@ def read_all(address: str) -> bytes:
 
 def read_range(address: str, offset: int, size: int) -> bytes:
     if is_remote(address):
-        content = _remote(address, lambda files, path: bytes(files.cat_file(path, start=offset, end=offset + size)))
+        content = _remote(address, lambda files, path: _fetch(files, path, offset, size))
         require(len(content) <= size, f"The server of {address} ignores range requests. Use one that answers them.")
         return content
     with open(address, "rb", buffering=0) as file:  # noqa: PTH123  (a Path takes as long as the read)
@@ -33,10 +34,12 @@ def read_range(address: str, offset: int, size: int) -> bytes:
         return file.read(size)
 
 
-def size(address: str) -> int:
-    if is_remote(address):
-        return _remote(address, lambda files, path: int(files.size(path) or 0))
-    return Path(address).stat().st_size
+def has_size(address: str, size: int) -> bool:
+    if not is_remote(address):
+        return Path(address).stat().st_size == size
+    stated = _remote(address, lambda files, path: files.size(path))
+    # A server that compresses or streams its answers states none. A read past the end then gives one byte.
+    return len(read_range(address, size - 1, 2)) == 1 if stated is None else bool(stated == size)
 
 
 def exists(address: str) -> bool:
@@ -59,27 +62,63 @@ def subfolders(address: str) -> list[str]:
 
 
 def _remote(address: str, request: Callable[[Any, str], Result]) -> Result:
-    import fsspec
-
-    try:
-        files, path = fsspec.core.url_to_fs(address)  # fsspec keeps one connection pool for each process
-    except (ImportError, ValueError, TypeError) as error:
-        raise UserError(f"Cannot open {address} ({error}). For S3 and HTTP: pip install aiohttp s3fs") from error
+    files, path = _file_system(address)
     pauses = iter(RETRY_SECONDS)
     while True:
         try:
             return request(files, path)
-        except FileNotFoundError:
-            raise
-        except Exception as error:  # each file system has errors of its own
-            pause = None if _is_refusal(error) else next(pauses, None)
-            if pause is None:
+        except Exception as raised:  # each file system has errors of its own
+            error = _cause(raised)
+            if isinstance(error, FileNotFoundError):
+                raise
+            refused = isinstance(error, PermissionError) or _status(error) in (401, 403, 407)
+            if refused or (pause := next(pauses, None)) is None:
+                busy = "The server is busy or down: try again later. " * (_status(error) in (429, 502, 503, 504))
                 raise UserError(
                     f"Could not read {address} ({type(error).__name__}: {error}). "
-                    "Check the address, the network and your credentials."
+                    f"{busy or 'Check the address, the network and your credentials.'}".strip()
                 ) from error
-            time.sleep(pause)
+            time.sleep(max(pause, _asked_pause(error)))
 
 
-def _is_refusal(error: Exception) -> bool:
-    return isinstance(error, PermissionError) or getattr(error, "status", None) in (401, 403)
+def _file_system(address: str) -> tuple[Any, str]:
+    import fsspec
+
+    options = {}
+    for protocol in re.findall(r"\b(https?)://", address):  # aiohttp follows http_proxy and no_proxy only if told to
+        own = fsspec.config.conf.get("http", {}) | fsspec.config.conf.get(protocol, {})
+        options[protocol] = {"client_kwargs": {"trust_env": True} | own.get("client_kwargs", {})}
+    try:
+        return fsspec.core.url_to_fs(address, **options)  # fsspec keeps one connection pool for each process
+    except (ImportError, ValueError, TypeError) as error:
+        raise UserError(f"Cannot open {address} ({error}). For S3 and HTTP: pip install aiohttp s3fs") from error
+
+
+def _fetch(files: Any, path: str, offset: int, size: int) -> bytes:
+    from fsspec import AbstractFileSystem
+
+    # A file system without a ranged read of its own, such as hf://, opens the file and would read megabytes ahead.
+    opens = not files.async_impl and type(files).cat_file is AbstractFileSystem.cat_file
+    try:
+        return bytes(files.cat_file(path, start=offset, end=offset + size, **{"cache_type": "none"} if opens else {}))
+    except Exception as error:
+        if _status(error) == 416:  # the file ends before the range begins
+            return b""
+        raise
+
+
+def _cause(error: Exception) -> BaseException:
+    """fsspec reports whatever goes wrong in asking an HTTP server for a size as a missing file."""
+    cause = error.__cause__ if isinstance(error, FileNotFoundError) else None
+    from_http = isinstance(cause, TimeoutError) or type(cause).__module__.startswith("aiohttp")
+    return cause if cause and from_http and _status(cause) != 404 else error
+
+
+def _status(error: BaseException) -> int | None:
+    """As aiohttp gives it, or the hub's client."""
+    return getattr(error, "status", None) or getattr(getattr(error, "response", None), "status_code", None)
+
+
+def _asked_pause(error: BaseException) -> float:
+    seconds = (getattr(error, "headers", None) or {}).get("Retry-After", "")
+    return min(int(seconds), LONGEST_PAUSE_SECONDS) if seconds.isdecimal() else 0

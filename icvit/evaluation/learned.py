@@ -6,7 +6,7 @@ import pyarrow.compute as pc
 
 from icvit.data.digests import varies
 from icvit.data.groups import grouped_rows
-from icvit.data.shards import Source
+from icvit.data.shards import Source, concatenated
 from icvit.errors import UserError, require
 from icvit.evaluation.config import EvalConfig, Split
 from icvit.weights.first_release import InferredTrainRows
@@ -40,7 +40,7 @@ def scorable(weights: Weights, source: Source, split: Split, config: EvalConfig)
     rows = grouped_rows(source)
     train, validation, test = (rows.filter(pc.equal(rows["split"], name)) for name in ("train", "val", "test"))
     if config.folds or config.fractions:
-        used = pa.concat_tables([train, validation]) if config.folds else train
+        used = concatenated([train, validation]) if config.folds else train
         require_unlearned(
             weights, source, used, "rows for folds and fractions", "Use the weights that it started from."
         )

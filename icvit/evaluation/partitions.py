@@ -12,7 +12,7 @@ from icvit.data.dealing import deal
 from icvit.data.groups import filled_column, grouped_rows
 from icvit.data.labels import hold_out, hold_out_to_choose, labelled_rows, tells_classes_apart
 from icvit.data.order import Stream, generator
-from icvit.data.shards import Source
+from icvit.data.shards import Source, concatenated
 from icvit.errors import UserError, require
 from icvit.evaluation.config import EvalConfig, Split
 from icvit.evaluation.soundness import check_score
@@ -62,7 +62,7 @@ def _build(source: Source, everything: pa.Table, split: Split, config: EvalConfi
     splits = ["train"]
     splits += ["val"] if source.count("val") and (chooses or split == "val" or config.folds) else []
     splits += ["test"] if split == "test" and not config.folds else []
-    rows = pa.concat_tables(tables := [labelled_rows(source, name, everything) for name in splits])
+    rows = concatenated(tables := [labelled_rows(source, name, everything) for name in splits])
     target = class_target(tables[0])
     classes = target.names(rows if config.folds else tables[0])
     require_several(classes, source.name)

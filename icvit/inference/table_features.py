@@ -5,14 +5,13 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
 import pyarrow.compute as pc
 import torch
 from torch import Tensor
 
 from icvit.console import say_once
 from icvit.data.groups import find_column
-from icvit.data.shards import Source
+from icvit.data.shards import Source, concatenated
 from icvit.errors import UserError, listed, require
 from icvit.inference.config import EmbedConfig, FeatureConfig
 from icvit.inference.feature_tables import EMBED_KEY, PREFIX, FeatureTable, as_text
@@ -61,7 +60,7 @@ class TableFeatures(FeatureSource):
         }
 
     def joined(self, splits: Sequence[str], choice: FeatureConfig) -> Tensor:
-        ids, path = pa.concat_tables(map(self.source.table, splits))["id"], self.table.path
+        ids, path = concatenated(map(self.source.table, splits))["id"], self.table.path
         places = pc.index_in(ids, self.ids)
         missing = ids.filter(places.is_null()).to_pylist()
         require(

@@ -14,7 +14,15 @@ import pyarrow.parquet as pq
 
 from icvit.console import progress, say
 from icvit.data.digests import image_digests
-from icvit.data.shards import IDENTITY_SCHEMA, MANIFEST, PLACEMENT_SCHEMA, Source, TargetKind, stored_digests
+from icvit.data.shards import (
+    IDENTITY_SCHEMA,
+    MANIFEST,
+    PLACEMENT_SCHEMA,
+    Source,
+    TargetKind,
+    concatenated,
+    stored_digests,
+)
 from icvit.errors import UserError, require
 from icvit.files import write_text
 from icvit.packing.entries import Entry, digest
@@ -52,8 +60,8 @@ def pack(
     """Pack `entries` into `out`, or finish doing so. The caller keeps other processes out of `out`.
 
     `by_wells` keeps the wells that the entries name in one split. A `published` split is packed as it is.
-    With `classes`, labels are taken as classes whatever they look like. `as_released` stores planes as the first release
-    did, in a member each and with its compression, which gives them its fingerprint.
+    With `classes`, labels are taken as classes whatever they look like. `as_released` stores planes as the first
+    release did, in a member each and with its compression, which gives them its fingerprint.
     """
     stamps, own = _stamps(entries), own_files(out)
     _require_free(out / MANIFEST, own)
@@ -166,7 +174,7 @@ class _Stage:
         for shard in (receipt.shard for receipt in receipts if receipt.shard):
             index = pq.ParquetFile(shard_files(self.folder, shard.name)[1]).read(["row", "id", "split", "digests"])
             parts.append(index.append_column("pixels", [image_digests(stored_digests(index))]).select(WRITTEN.names))
-        written = pa.concat_tables(parts).sort_by("row")
+        written = concatenated(parts).sort_by("row")
         numbers = {entry.id: number for number, entry in enumerate(entries)}
         owners = np.array([numbers[sample.entry.id] for sample in plan.samples], np.int64)
         return written.append_column("entry", [owners[written["row"].to_numpy() - self.record.rows]])

@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 
 from icvit.data import groups
 from icvit.data.dealing import FREE, deal
-from icvit.data.shards import USER_COLUMN_PREFIX
+from icvit.data.shards import USER_COLUMN_PREFIX, concatenated
 from icvit.errors import UserError, require
 from icvit.packing.entries import Entry
 from icvit.packing.options import SPLITS, Options
@@ -53,7 +53,7 @@ class Splits:
         self.entries, self.options = entries, options
         parts = [_listed(entries, files, None if options.split else "train")]
         parts = parts if packed is None else [packed, *parts]
-        self.rows = pa.concat_tables([_with_wells(part, by_wells) for part in parts])
+        self.rows = concatenated([_with_wells(part, by_wells) for part in parts])
         self.packed = len(self.rows) - len(entries)
 
     def assign(self, written: pa.Table | None = None) -> list[Entry]:
@@ -71,7 +71,7 @@ class Splits:
     def copies(self, written: pa.Table) -> dict[str, str]:
         """By id, the written samples that equal an earlier one in another split, each with what to say about it."""
         columns = ["id", "split", "pixels"]
-        rows = pa.concat_tables([self.rows[: self.packed].select(columns), written.select(columns)])
+        rows = concatenated([self.rows[: self.packed].select(columns), written.select(columns)])
         pairs = groups.crossings(groups.same_pixels(rows), groups.numbered(rows["split"])[0])
         pairs = pairs[pairs[:, 0] >= self.packed]
         return {
@@ -124,7 +124,7 @@ class Splits:
     def _same_pixels(self, written: pa.Table) -> groups.Tie:
         """Flat images count where they stand alone. Within wells or fields, they would chain those together."""
         owners = np.concatenate([np.arange(self.packed), self.packed + written["entry"].to_numpy()])
-        samples = pa.concat_tables([part.select(["id", "pixels"]) for part in (self.rows[: self.packed], written)])
+        samples = concatenated([part.select(["id", "pixels"]) for part in (self.rows[: self.packed], written)])
         alone = pc.and_(
             pc.equal(samples["id"], self.rows["group"].take(owners)), self.rows["well"].take(owners).is_null()
         )

@@ -7,6 +7,8 @@ import threading
 from functools import partial
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
+from types import SimpleNamespace
+from urllib.parse import urlsplit
 
 import numpy as np
 import pyarrow.parquet as pq
@@ -30,16 +32,32 @@ class RangeHandler(SimpleHTTPRequestHandler):
     def do_GET(self):
         server, wanted = self.server, re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", ""))
         server.requests.append(self.path)
+        self.path = urlsplit(self.path).path  # it is also a proxy for itself
         path = Path(self.translate_path(self.path))
         if server.errors:
             return self.send_error(server.errors.pop())
+        if self.path.endswith(".tar") and server.tar_errors:
+            return self.send_error(server.tar_errors.pop())
         if not (wanted and server.ranges and path.is_file()):
             return super().do_GET()
         content = path.read_bytes()[int(wanted[1]) : int(wanted[2]) + 1]
-        self.send_response(206)
+        server.sent.append(len(content))
+        self.send_response(206 if content else 416)
         self.send_header("Content-Length", str(len(content)))
         self.end_headers()
         return self.wfile.write(content)
+
+    def do_HEAD(self):
+        self.path = urlsplit(self.path).path
+        return self.send_error(self.server.tar_errors.pop()) if self.server.tar_errors else super().do_HEAD()
+
+    def send_header(self, name, value):
+        if name != "Content-Length" or self.server.sizes:
+            super().send_header(name, value)
+
+    def end_headers(self):
+        self.send_header("Retry-After", self.server.retry_after)
+        super().end_headers()
 
     def log_message(self, *_):
         pass
@@ -50,9 +68,11 @@ def server(data, monkeypatch):
     """Serves the folder of all sources on loopback."""
     pytest.importorskip("aiohttp", reason="the `remote` extra is not installed")
     monkeypatch.setattr(storage, "RETRY_SECONDS", (0, 0))
+    for name in [name for name in os.environ if name.lower().endswith("_proxy")]:
+        monkeypatch.delenv(name)
     with ThreadingHTTPServer(("127.0.0.1", 0), partial(RangeHandler, directory=Path(data[0]).parent)) as server:
         server.url, server.requests, server.errors = f"http://127.0.0.1:{server.server_port}", [], []
-        server.ranges = True
+        server.ranges, server.sizes, server.tar_errors, server.sent, server.retry_after = True, True, [], [], ""
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         yield server
         server.shutdown()
@@ -109,6 +129,58 @@ def test_a_failing_server_is_asked_again_and_then_named(server, sources):
         remote.read(0, 0, [1])
     with pytest.raises(UserError, match=r"has no manifest\.json"):
         open_sources([f"{server.url}/cell"])
+
+
+@pytest.mark.parametrize("status", [429, 500, 503])
+def test_a_busy_server_does_not_make_a_shard_missing(status, server, sources, monkeypatch):
+    pauses, remote = [], f"{server.url}/cells"
+    monkeypatch.setattr(storage, "time", SimpleNamespace(sleep=pauses.append))
+    monkeypatch.setattr("icvit.data.shards.REQUESTS_AT_A_TIME", 1)
+    server.tar_errors, server.retry_after = [status] * 4, "7"  # for HEAD, and for the GET that follows it
+    assert open_sources([remote])[0].table() == sources[0].table()
+    assert pauses == [7, 7]
+    for errors, message in (([status] * 99, str(status)), ([403] * 99, "credentials"), ([404] * 99, "is missing")):
+        server.tar_errors = errors
+        with pytest.raises(UserError, match=message) as error:
+            open_sources([remote])
+        assert ("pack the images again" in str(error.value)) == (message == "is missing")
+
+
+def test_a_server_that_states_no_sizes_still_shows_a_cut_shard(server, sources):
+    server.sizes, (shard, *_) = False, sources[0].manifest.shards
+    assert open_sources([f"{server.url}/cells"])
+    address = f"{server.url}/cells/{shard.name}.tar"
+    assert [storage.has_size(address, shard.bytes + more) for more in (-1, 0, 1)] == [False, True, False]
+
+
+def test_http_proxy_and_no_proxy_are_followed(server, sources, monkeypatch):
+    monkeypatch.setenv("http_proxy", server.url)
+    (remote,) = open_sources([f"{server.url}/cells"])
+    assert np.array_equal(remote.read(0, 0, [1]), sources[0].read(0, 0, [1]))
+    assert all(path.startswith(server.url) for path in server.requests)  # only a proxy is asked for whole addresses
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    server.requests.clear()
+    open_sources([f"{server.url}/cells"])
+    assert all(path.startswith("/cells/") for path in server.requests)
+
+
+def test_the_hub_is_asked_for_a_plane_and_no_more(server, sources, monkeypatch):
+    """The hub's own file system, with a repository's listing and address that lead to the local server."""
+    from huggingface_hub import HfFileSystem
+
+    shard = sources[0].manifest.shards[0]
+    monkeypatch.setattr(HfFileSystem, "_repo_and_revision_exist", lambda *_: (True, None))
+    monkeypatch.setattr(HfFileSystem, "info", lambda *_, **__: {"size": shard.bytes, "type": "file"})
+    monkeypatch.setattr(HfFileSystem, "url", lambda *_: f"{server.url}/cells/{shard.name}.tar")
+    for name, value in {
+        "ENDPOINT": server.url,
+        "HF_HUB_DISABLE_IMPLICIT_TOKEN": True,
+        "HF_HUB_DISABLE_TELEMETRY": True,
+    }.items():
+        monkeypatch.setattr(f"huggingface_hub.constants.{name}", value)
+    content = storage.read_range(f"hf://datasets/lab/cells/{shard.name}.tar", 512, 300)
+    assert content == Path(sources[0].address, f"{shard.name}.tar").read_bytes()[512:812]
+    assert server.sent == [300]
 
 
 @pytest.mark.parametrize("address", ["pipe:touch ran", "pipe://touch ran", "$(touch ran)", "file://; touch ran"])
