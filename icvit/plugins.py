@@ -1,4 +1,4 @@
-"""Finding methods, targets and readers. Each is a subclass with a `name`, and no list has to name it."""
+"""Finding methods, targets, encoders and readers. Each is a subclass with a `name`, and no list has to name it."""
 
 import functools
 import importlib

@@ -100,12 +100,12 @@ class Page:
         manifest = source if source.suffix == ".csv" else source / "manifest.csv"
         (folder := manifest.with_name(f"{manifest.stem}-images")).mkdir(parents=True)
         rng = np.random.default_rng(zlib.crc32(bytes(source)))
-        rows = [["path", "label", "split", "channels", "plate", "well", "Metadata_Plate", "Metadata_Well"]]
+        rows = [["path", "label", "split", "channels", "plate", "well", "Metadata_Plate", "Metadata_Well", "site"]]
         for n in range(60):
             image = rng.integers(0, 1000 + 1000 * (n % 2), (len(self.channels), 16, 16), dtype=np.uint16)
             tifffile.imwrite(folder / f"{n}.tif", image, imagej=True, metadata={"axes": "CYX"})
             split = ("train", "train", "train", "val", "test")[n // 4 % 5]
-            rows.append([f"{folder.name}/{n}.tif", "ab"[n % 2], split, ";".join(self.channels), *[n // 4] * 4])
+            rows.append([f"{folder.name}/{n}.tif", "ab"[n % 2], split, ";".join(self.channels), *[n // 4] * 4, n % 3])
         with manifest.open("w", newline="") as file:
             csv.writer(file).writerows(rows)
 
@@ -117,7 +117,7 @@ class Page:
             icvit.shards(images, path, workers=1)
 
     def make_weights(self, path, finetuned=False):
-        if not path.exists():
+        if not path.exists() and str(path) not in ("intensity", "random"):
             self.make_data(data := Path("made-up", "cells"))
             with shrunk():
                 (icvit.finetune if finetuned else icvit.pretrain)(data=[data], out=path)

@@ -71,7 +71,7 @@ class NamedEncoder:
             prefix = ("hf-hub:" if on_hub else "local-dir:") if library == "timm" else ""
             self.address = f"{library}:{prefix}{name}"
         else:
-            self.weights = load_weights(self.address)
+            self.weights = replace(load_weights(place), address=self.address) if on_hub else load_weights(self.address)
             ours = kind_of(place) in ("run", "icvit") or read_sidecar(place if place.is_dir() else place.parent)
             self.stock = None if ours else place
 

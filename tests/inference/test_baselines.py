@@ -1,10 +1,14 @@
 """`intensity`, `random` and a program's own functions."""
 
+import json
+import os
+
 import numpy as np
 import pyarrow.parquet as pq
 import pytest
 import torch
-from support import MICRO, pack_arrays
+from support import MICRO, ROOT, pack_arrays
+from support import icvit as run
 
 import icvit
 from icvit.config import load, preset_names
@@ -85,3 +89,11 @@ def test_any_callable_is_an_encoder(data, tmp_path):
 def test_subsets_take_a_baseline(data):
     (result,) = icvit.evaluate("subsets", weights="intensity", data=data[0])
     assert [row["mean"] for row in result["by_size"]] == [1, 1, 1]
+
+
+@pytest.mark.slow
+def test_an_encoder_is_one_file_outside_the_package(data):
+    paths = os.pathsep.join([str(ROOT / "tests/plugins"), os.environ.get("PYTHONPATH", "")])
+    environment = os.environ | {"ICVIT_PLUGINS": "toy_encoder", "PYTHONPATH": paths}
+    done = run("eval", "knn", "--weights", "thumbnail:2", "--data", data[0], "--json", env=environment)
+    assert [json.loads(done.stdout)[key] for key in ("accuracy", "feature_width", "input_size")] == [1, 3 * 4, 2]
