@@ -1,4 +1,5 @@
 import os
+import shutil
 
 # Many small tensors: one thread is as fast as several, and stays so on a busy machine. Child processes inherit it.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
@@ -43,3 +44,13 @@ def data(sources):
 def pretrained(data, tmp_path_factory):
     """A short run on all three sources."""
     return pretrain(*MICRO, data=data, out=tmp_path_factory.mktemp("runs") / "pretrained")
+
+
+@pytest.fixture
+def browser():
+    if not (program := shutil.which("chromium") or shutil.which("chromium-browser")):
+        pytest.skip("Chromium is not installed")
+    from playwright.sync_api import sync_playwright
+
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=program)

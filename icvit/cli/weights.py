@@ -72,18 +72,23 @@ def inspect(as_json: bool, **arguments: Any) -> None:
 
 
 @click.command()
-@click.argument("runs", nargs=-1, required=True, metavar="RUN...")
+@click.argument("runs", nargs=-1, required=True, metavar="RUN...|TABLE.parquet")
 @click.option("--out", required=True, metavar="FILE.html", help="The page to write.")
-@click.option("--data", multiple=True, metavar="D", help="The images to draw on.  [default: each run's own]")
+@click.option(
+    "--data", multiple=True, metavar="D", help="The images to draw on.  [default: each run's or the table's own]"
+)
 @click.option("--size", type=int, metavar="N", help="Give the models images of N pixels a side.  [default: as trained]")
+@click.option("--pictures", type=int, metavar="N", help="For a table: picture up to N rows.  [default: 20 MB of them]")
 def report(runs: tuple[str, ...], **arguments: Any) -> None:
     """Write one HTML page of curves, scores and pictures of what a model sees.
 
-    Several runs share their charts. With --data, a RUN may be any weights.
+    Several runs share their charts. With --data, a RUN may be any weights. A table from `embed` or `profile` gives
+    a page on which to explore its cells or profiles.
 
     \b
-    Example:
+    Examples:
       icvit report runs/cells runs/classifier --out report.html
+      icvit report cells.parquet --out cells.html
     """
     from icvit.commands.report import report
 

@@ -16,6 +16,7 @@ from icvit.exporting.embeddings import metadata_columns, output_columns
 from icvit.exporting.parts import PartedTable, Record
 from icvit.inference.config import EmbedConfig
 from icvit.inference.encoders.base import Encoder
+from icvit.inference.feature_tables import shards_note
 from icvit.inference.frozen_model import FrozenModel
 from icvit.inference.opening import Given, NamedEncoder
 from icvit.packing.entries import digest
@@ -116,4 +117,4 @@ def _fill(table: PartedTable, encoder: Encoder) -> None:
                 about = metadata_columns(rows, taken=computed).items()
                 table.add(pa.table({name: column.slice(start, count) for name, column in about} | computed))
     if distributed.rank() == 0:
-        table.finish()
+        table.finish(shards_note(Path(encoder.source.address), table.out))

@@ -13,7 +13,7 @@ from icvit import __version__
 from icvit.console import say
 from icvit.errors import UserError, require, suggest
 from icvit.files import address_digest, atomic
-from icvit.inference.feature_tables import EMBED_KEY, PROFILE_KEY, FeatureTable
+from icvit.inference.feature_tables import PROFILE_KEY, FeatureTable, shards_note
 from icvit.profiling import ranking_file
 from icvit.profiling.aggregation import STATISTICS
 from icvit.profiling.design import Design
@@ -55,12 +55,13 @@ def profile(
         "format_version": FORMAT_VERSION,
         "icvit_version": __version__,
         "of": address_digest(table.path),
-        "embedding": table.record(EMBED_KEY) or table.record(PROFILE_KEY).get("embedding", {}),
+        "embedding": table.embedding(),
         "settings": asdict(design) | {"aggregate": aggregate, "whiten": whiten, "seed": seed},
         "result": profiles.result,
     }
     with atomic(out) as partial:
-        written = profiles.table().replace_schema_metadata({PROFILE_KEY: json.dumps(record)})
+        notes = {PROFILE_KEY: json.dumps(record).encode()} | shards_note(table.shards(), out)
+        written = profiles.table().replace_schema_metadata(notes)
         pq.write_table(written, partial, use_dictionary=False)
     if ranking:
         ranking_file.write_ranking(ranking, profiles.result)

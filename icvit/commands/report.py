@@ -1,4 +1,4 @@
-"""`icvit report`: one self-contained HTML page about one run or several."""
+"""`icvit report`: one self-contained HTML page about one run or several, or about a table of features."""
 
 import html
 import os
@@ -28,28 +28,41 @@ from icvit.weights.store import Weights, load_weights
 MAX_SOURCES = 6  # of a run's own that are pictured
 
 
-def report(*runs: str | Path, out: str | Path, data: Addresses = (), size: int | None = None) -> Path:
-    """Write the page `out`. Its pictures are of `data`, or else of each run's own, at `size` pixels if given."""
+def report(
+    *runs: str | Path, out: str | Path, data: Addresses = (), size: int | None = None, pictures: int | None = None
+) -> Path:
+    """Write the page `out`. Its pictures are of `data`, or else of each run's own, at `size` pixels if given.
+
+    A Parquet table in place of the runs gives the explorer, with a picture for up to `pictures` of its rows.
+    """
     out = Path(out).expanduser()
     require(runs, "Name at least one run.")
     require(out.suffix.lower() in (".html", ".htm"), f"--out {out} must end in .html.")
     marks = [address_digest(run) for run in runs]
     if out.exists():
         _check_replaceable(out, marks, list(_named(runs)))
-    sources = open_sources(data)
+    if any(Path(run).suffix.lower() == ".parquet" for run in runs):
+        from icvit.commands.explore import explorer_page  # slow to import
+
+        require(len(runs) == 1, "A table of features has a page of its own. Name it alone.")
+        require(size is None, "--size is for a model's input, and a table has no model. Leave it out.")
+        page = f"{SIGNATURE}\n{explorer_page(Path(runs[0]).expanduser(), data, pictures)}\n"
+    else:
+        require(pictures is None, "--pictures is for a table of features. Leave it out.")
+        page = _runs_page(runs, open_sources(data), size)
+    write_text(out, f"{page}<!-- of {' '.join(marks)} -->\n")
+    say(f"Wrote {out}")
+    return out
+
+
+def _runs_page(runs: Sequence[str | Path], sources: Sequence[Source], size: int | None) -> str:
     scores = [run for run in runs if Path(run).suffix.lower() == ".json"]
     weights = _named([run for run in runs if run not in scores])
     subjects = [_subject(name, address, sources, size) for name, address in weights.items()]
-    write_text(
-        out,
-        render(subjects, [read_results(Path(file).expanduser()) for file in scores])
-        + f"<!-- of {' '.join(marks)} -->\n",
-    )
     for subject in subjects:
         for note in subject.notes:
             say(f"{subject.name}: {note}")
-    say(f"Wrote {out}")
-    return out
+    return render(subjects, [read_results(Path(file).expanduser()) for file in scores])
 
 
 def _check_replaceable(out: Path, marks: list[str], names: list[str]) -> None:

@@ -54,10 +54,10 @@ class PartedTable:
                 table = table.replace_schema_metadata(self.metadata)
                 pq.write_table(table, partial, use_dictionary=False, compression="none", write_statistics=False)
 
-    def finish(self) -> None:
+    def finish(self, notes: dict[bytes, bytes]) -> None:
         """Join the parts, one in memory at a time. Then remove them, and earlier tries at the same data and weights."""
         with self._unless_overtaken(), atomic(self.out) as partial:
-            schema = pq.read_schema(self.parts[0]).with_metadata(self.metadata)
+            schema = pq.read_schema(self.parts[0]).with_metadata(self.metadata | notes)
             with pq.ParquetWriter(partial, schema, use_dictionary=False) as writer:
                 for part in self.parts:
                     writer.write_table(pq.ParquetFile(part).read())

@@ -1,6 +1,7 @@
 """A table of features. Parquet is read some columns at a time, so that it need not fit in memory."""
 
 import json
+import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,7 @@ from icvit.inference.csv_features import read_csv
 
 PREFIX = "Metadata_"
 EMBED_KEY, PROFILE_KEY = b"icvit", b"icvit.profile"  # of the records in tables of features and of profiles
+SHARDS_KEY = b"icvit.shards"
 ROW_NUMBERS = ("ImageNumber", "ObjectNumber", "TableNumber")  # CellProfiler's
 VALUES_AT_A_TIME = 2**25
 
@@ -49,6 +51,15 @@ class FeatureTable:
     def record(self, key: bytes) -> dict[str, Any]:
         """What icvit noted under `key` when it wrote the table, if it did."""
         return dict(json.loads((self.schema.metadata or {}).get(key, b"{}")))
+
+    def embedding(self) -> dict[str, Any]:
+        """The record of `icvit embed`, which profiles take over from their cells."""
+        return self.record(EMBED_KEY) or dict(self.record(PROFILE_KEY).get("embedding", {}))
+
+    def shards(self) -> Path | None:
+        """Where the embedded images lay."""
+        way = (self.schema.metadata or {}).get(SHARDS_KEY)
+        return self.path.resolve().parent / os.fsdecode(way) if way else None
 
     def find(self, typed: str | Sequence[str], option: str) -> list[str]:
         """The columns that the user means by `a,b`. One that is named so is no feature."""
@@ -92,6 +103,13 @@ def _as_parquet(table: Any) -> pa.BufferReader:
     file = pa.BufferOutputStream()
     pq.write_table(pa.table(table), file, compression="none", use_dictionary=False, write_statistics=False)
     return pa.BufferReader(file.getvalue())
+
+
+def shards_note(shards: Path | None, table: Path) -> dict[bytes, bytes]:
+    """The way from a table to its local shards, which holds when both are moved."""
+    if shards and shards.is_dir():
+        return {SHARDS_KEY: os.fsencode(os.path.relpath(shards.resolve(), table.resolve().parent))}
+    return {}
 
 
 def as_text(column: pa.ChunkedArray) -> pa.ChunkedArray:

@@ -1,1 +1,1 @@
-"""From a table of cells to profiles of wells, and a ranking of treatments. Nothing here needs torch."""
+"""From a table of cells to profiles of wells, and a ranking of treatments."""

@@ -9,7 +9,9 @@ import numpy as np
 import pyarrow as pa
 
 from icvit.data.groups import PLATE, column_like, numbered, well_columns, well_name
-from icvit.inference.feature_tables import FeatureTable, as_text
+from icvit.inference.feature_tables import PREFIX, FeatureTable, as_text
+
+ID = f"{PREFIX}id"
 
 Columns = Mapping[str, pa.ChunkedArray]
 

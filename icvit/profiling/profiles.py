@@ -10,11 +10,9 @@ from icvit.errors import UserError, require
 from icvit.inference.feature_tables import PREFIX, PROFILE_KEY, FeatureTable, plain_name
 from icvit.profiling.aggregation import Aggregation
 from icvit.profiling.design import Design
-from icvit.profiling.layout import Columns, Layout, describe, members
+from icvit.profiling.layout import ID, Columns, Layout, describe, members
 from icvit.profiling.normalisation import LEAST_TO_SPARE, normalise, spare_controls
 from icvit.profiling.ranking import FALSE_DISCOVERY_RATE, Result, Screen, rank_treatments
-
-ID = f"{PREFIX}id"
 
 
 @dataclass

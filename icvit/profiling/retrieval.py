@@ -13,6 +13,7 @@ import numpy as np
 from scipy.stats import rankdata
 
 from icvit.profiling.layout import members
+from icvit.profiling.neighbours import unit_length
 
 MAX_POOL = 20_000  # profiles, whose ranks take 0.8 GB
 NO_RANK = np.iinfo(np.uint16).max
@@ -35,9 +36,7 @@ class Pool:
 
     def __init__(self, features: np.ndarray, wells: np.ndarray, apart: np.ndarray) -> None:
         """`wells` numbers the rows' wells from 0. Rows that are equal in `apart` do not see each other."""
-        count = len(features)
-        lengths = np.linalg.norm(features, axis=1, keepdims=True)
-        points = features / np.where(lengths > 0, lengths, 1)
+        count, points = len(features), unit_length(features)
         self.ranks = np.full((count + 1, count + 1), NO_RANK, np.uint16)  # the last row and column are padding
         for rows in np.array_split(np.arange(count), -(-count * count // VALUES_AT_A_TIME)):
             hidden = apart[rows, None] == apart

@@ -17,16 +17,6 @@ LABELS = ['<script>console.error("ran")</script>', '"><img src=missing.png> $x_$
 CHANNELS = ["<blink>dna", r"$\bad{$ & co"]
 
 
-@pytest.fixture
-def browser():
-    if not (program := shutil.which("chromium") or shutil.which("chromium-browser")):
-        pytest.skip("Chromium is not installed")
-    from playwright.sync_api import sync_playwright
-
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=program)
-
-
 @pytest.mark.slow
 def test_the_page_opens_in_chromium_with_no_error_and_no_request_and_markup_stays_text(browser, tmp_path):
     images = np.random.default_rng(0).integers(0, 255, (40, 2, 16, 16)).astype(np.uint8)

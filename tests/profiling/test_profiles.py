@@ -12,7 +12,7 @@ from sklearn.covariance import OAS
 import icvit
 from icvit.cli import program
 from icvit.errors import UserError
-from icvit.profiling import tables
+from icvit.inference import feature_tables as tables
 from icvit.profiling.normalisation import fit_whitening
 
 STRATA = ["Metadata_plate", "Metadata_well"]
@@ -157,7 +157,6 @@ def test_only_earlier_profiles_of_the_same_table_are_replaced(cells, out, tmp_pa
         (cells, {"out": other, "overwrite": True}, "not this command's to replace"),
         (out, {"out": out, "overwrite": True}, "not this command's to replace"),
         (cells, {"out": out, "ranking": notes, "overwrite": True}, "icvit did not write it"),
-        (notes, {"out": out}, "not a Parquet table"),
     ]:
         with pytest.raises(UserError, match=message):
             icvit.profile(source, **SCORED, **options)

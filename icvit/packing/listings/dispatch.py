@@ -14,7 +14,7 @@ from icvit.packing.readers.ome_zarr import is_zarr
 
 
 def list_source(
-    source: Path, pattern: str | None = None, group: str | None = None, centres: bool = False, remap: str | None = None
+    source: Path, pattern: str | None = None, centres: bool = False, remap: str | None = None
 ) -> list[Entry]:
     require(source.exists(), f"{source} does not exist. Name an image, a folder or a CSV manifest.")
     require(source.suffix.lower() not in (".xlsx", ".xls", ".ods"), f"{source} is a workbook. Save it as 'CSV UTF-8'.")
@@ -28,12 +28,8 @@ def list_source(
     require(is_table or not (centres or remap), f"--crop and --remap need a table, and {source} is none. Name a CSV.")
     require(is_folder or not pattern, f"--pattern groups the files of a folder, and {source} is none. Leave it out.")
     if is_table:
-        entries = list_table(source, centres, remap)
-    elif is_folder:
-        entries = list_folder(source, pattern)
-    else:
-        entries = list_image(source)
-    return grouped(entries, group)
+        return list_table(source, centres, remap)
+    return list_folder(source, pattern) if is_folder else list_image(source)
 
 
 def grouped(entries: list[Entry], columns: str | None) -> list[Entry]:
