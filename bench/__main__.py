@@ -15,12 +15,24 @@ import torch
 from rich.console import Console
 from rich.table import Table
 
-from bench import attention, counting, embedding, finetuning, harness, loading, packing, pretraining, profiling, scoring
+from bench import (
+    attention,
+    counting,
+    embedding,
+    finetuning,
+    harness,
+    loading,
+    packing,
+    pretraining,
+    profiling,
+    scoring,
+    screens,
+)
 from icvit import hardware
 from icvit.console import hushed
 from icvit.files import write_text
 
-MODULES = (pretraining, finetuning, embedding, profiling, counting, attention, loading, scoring, packing)
+MODULES = (pretraining, finetuning, embedding, profiling, counting, attention, loading, scoring, packing, screens)
 BENCHMARKS = {name: function for module in MODULES for name, function in module.BENCHMARKS.items()}
 
 

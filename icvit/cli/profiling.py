@@ -49,12 +49,12 @@ def _print_ranking(result: dict[str, Any]) -> None:
 
     rows, across = ranking_rows(result), result["across_plates"]
     formats = {"wells": "d", "map": ".2f", "chance": ".2f", "p": ".2g", "smallest_p": ".2g", "q": ".2g"}
-    headings = ["wells", "mAP", "chance", "p", "smallest p", "q"]
+    headings = ["wells", "mAP", "chance", "p", "smallest\np", "q"]
     if across:
         formats |= {"across_plates_map": ".2f", "across_plates_q": ".2g"}
-        headings += ["mAP across plates", "q"]
+        headings += ["mAP across\nplates", "q"]
     numbers = (Column(heading, justify="right") for heading in headings)
-    table = Table(Column("treatment", overflow="fold"), *numbers, "", box=box.SIMPLE_HEAD, pad_edge=False)
+    table = Table(Column("treatment", overflow="fold"), *numbers, "", box=box.SIMPLE_HEAD, padding=(0, 0, 0, 1))
     for row in rows[:TREATMENTS_SHOWN]:
         cells = ("" if row[key] is None else format(row[key], form) for key, form in formats.items())
         table.add_row(row["treatment"], *cells, "*" if row["significant"] else "")
