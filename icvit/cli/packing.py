@@ -27,10 +27,11 @@ import click
 @click.option("--join", metavar="TABLE", help="Add the columns of a plate map, matched on those that both tables have.")
 @click.option(
     "--pattern",
-    help="Join one file per channel: ch, w, d, band, imagej, suffix, stain, folder, a regular expression or none.",
+    help="Join one file per channel: ch, c, w, wv, d, band, imagej, suffix, stain, folder, a regex or none.",
 )
 @click.option("--upsample", is_flag=True, help="Repeat the pixels of coarser channel files to match the finest.")
 @click.option("--nodata", type=float, help="The value of missing pixels, in place of the one in the files.")
+@click.option("--as-stored", is_flag=True, help="Keep the files' numbers: apply no scale, polarity, alpha or fill.")
 @click.option("--target", metavar="COLUMN", help="What to predict: a column of numbers, or of label rasters' paths.")
 @click.option("--ignore", type=float, metavar="VALUE", help="The target's value for unlabelled pixels or rows.")
 @click.option("--binary", is_flag=True, help="Label rasters show objects, with any ids, against a background of 0.")

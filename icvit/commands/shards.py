@@ -40,6 +40,7 @@ def shards(
     pattern: str | None = None,
     upsample: bool = False,
     nodata: float | None = None,
+    as_stored: bool = False,
     target: str | None = None,
     ignore: float | None = None,
     binary: bool = False,
@@ -77,6 +78,7 @@ def shards(
         binary=binary,
         objects=objects,
         blank=blank,
+        as_stored=as_stored,
     )
 
     def pack_into(folder: Path, entries: list[Entry]) -> Source:

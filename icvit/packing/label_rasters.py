@@ -102,7 +102,7 @@ def read_labels(raster: Origin, series: int, plane: dict[str, int], window: Wind
 
 def raster_options(options: Options) -> Options:
     axes = (options.axes or "").replace("C", "")
-    return Options(axes=axes if len(axes) > 2 else None, reduce={"Z": "each", "T": "each"})
+    return Options(axes=axes if len(axes) > 2 else None, reduce={"Z": "each", "T": "each"}, as_stored=True)
 
 
 def pixels_by_value(labels: np.ndarray) -> dict[int, int]:

@@ -29,6 +29,7 @@ class Options:
     binary: bool = False  # every value of a label raster but 0 is one class
     objects: str | None = None  # a column of masks
     blank: str | None = None  # what of an object's crop is hidden
+    as_stored: bool = False  # no scale, offset, polarity, colour space, alpha or fill is looked at
 
     def __post_init__(self) -> None:
         require(

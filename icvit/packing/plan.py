@@ -56,13 +56,11 @@ class Plan:
 def plan_samples(
     entries: Sequence[Entry], found: Survey, layout: Layout | None, options: Options, first_row: int
 ) -> Plan:
-    plan = Plan()
+    plan = Plan(left_out=found.left_out.copy())
     for entry in entries:
         if problem := entry.fault or found.failures.get(entry.origins):
             plan.problems[entry.id] = problem
-        elif not (headers := found.headers[entry.origins]):
-            plan.left_out["files that belong to an OME-TIFF which begins in another file"] += 1
-        elif layout:
+        elif layout and (headers := found.headers[entry.origins]):
             try:
                 files = found.files[entry.origins]
                 samples = list(_cut(entry, files, headers, layout, options, first_row + len(plan.samples)))

@@ -5,20 +5,24 @@ import math
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, overload
 
 import numpy as np
 
 from icvit.data.shards import is_valid
 from icvit.errors import UserError, require
 from icvit.packing import limits
+from icvit.packing.fills import without_fills
+from icvit.packing.meaning import Meaning
 from icvit.packing.options import Options
 from icvit.packing.origins import Origin, blaming
 from icvit.packing.placement import UNSTATED, Placement
-from icvit.packing.readers.base import Raster
+from icvit.packing.readers.base import Coding, Raster, Selection
 
+READING_VERSION = 2  # rises when a file comes to be read otherwise, so that the cache packs it again
 AXES = "NTZCSYX"
 STACKS = {"N": "images", "T": "frames", "Z": "slices"}
+WHOLE_ALPHA_PIXELS, ALPHA_WINDOW = 2**20, 64  # of a larger image, nine windows are looked at
 
 
 class Window(NamedTuple):
@@ -55,25 +59,57 @@ class Header:
     part: str
     height: int
     width: int
-    dtype: str  # in the files
+    dtype: str  # in the files, or a float where they state a scale
     channels: tuple[str, ...]  # empty strings where the file names none
     channels_by_origin: tuple[int, ...]
     nodata: float | None
     planes: tuple[tuple[str, int], ...]  # the axes whose every plane is a sample, with their lengths
     placement: Placement = UNSTATED
+    floats: str | None = None  # the type that `read` gives where a mask, a scale or an offset needs floats
+    colours: str = ""  # what the numbers code, if not intensities or red, green and blue
+    begins_in: str = ""  # the image's first file, where that is not among its origins
 
 
 @contextmanager
-def open_images(origins: Sequence[Origin], options: Options) -> Iterator[list["Image"]]:
+def open_images(origins: Sequence[Origin], options: Options) -> Iterator[Sequence["Image"]]:
     """The images that `origins` hold together: one, or one for each series."""
     with ExitStack() as stack:
         files = []
         for origin in origins:
             stack.enter_context(blaming(origin))  # stays entered, for failures on closing
-            files.append([_Layer(origin, raster, options) for raster in stack.enter_context(origin.open())])
-        files = [layers for layers in files if layers]
-        require(len(set(map(len, files))) <= 1, "its channel files hold different numbers of series. List each alone.")
-        yield [Image(layers, options) for layers in zip(*files, strict=True)]
+            if rasters := stack.enter_context(origin.open()):
+                files.append((origin, rasters))
+        files = [file for file in files if not file[1][0].begins_in] or files[:1]  # each of a set gives all channels
+        counts = {len(rasters) for _, rasters in files}
+        require(len(counts) <= 1, "its channel files hold different numbers of series. List each alone.")
+        yield _Images(files, options)
+
+
+@dataclass
+class _Images(Sequence["Image"]):
+    """Each is made when it is asked for, as a plate's file is opened again for each of its fields."""
+
+    files: list[tuple[Origin, list[Raster]]]
+    options: Options
+
+    def __len__(self) -> int:
+        return len(self.files[0][1]) if self.files else 0
+
+    def __iter__(self) -> Iterator["Image"]:
+        return map(self.__getitem__, range(len(self)))
+
+    @overload
+    def __getitem__(self, series: int) -> "Image": ...
+    @overload
+    def __getitem__(self, series: slice) -> list["Image"]: ...
+    def __getitem__(self, series: int | slice) -> "Image | list[Image]":
+        if isinstance(series, slice):
+            return [self[number] for number in range(len(self))[series]]
+        layers = []
+        for origin, rasters in self.files:
+            with blaming(origin):
+                layers.append(_Layer(origin, rasters[series], self.options))
+        return Image(layers, self.options)
 
 
 class Image:
@@ -82,10 +118,14 @@ class Image:
     def __init__(self, layers: Sequence["_Layer"], options: Options) -> None:
         self._layers = layers
         finest = max(layers, key=lambda layer: layer.size["Y"])
+        floats = any(layer.meaning.needs_floats or layer.nodata != finest.nodata for layer in layers)
         for layer in layers:
+            layer.floats = floats
             with blaming(layer.origin):
                 layer.check_fits(finest, options.upsample)
         dtype = np.result_type(*(layer.raster.dtype for layer in layers))
+        wide = np.result_type(*(np.result_type(layer.raster.dtype, "float32") for layer in layers)) if floats else dtype
+        dtype = wide if any(layer.meaning.scaled for layer in layers) else dtype
         self.header = Header(
             part=finest.raster.part,
             height=finest.size["Y"],
@@ -93,9 +133,12 @@ class Image:
             dtype="uint8" if dtype.kind == "b" else dtype.name,
             channels=tuple(name for layer in layers for name in layer.channels),
             channels_by_origin=tuple(len(layer.channels) for layer in layers),
-            nodata=finest.nodata,
+            nodata=None if floats else finest.nodata,
             planes=finest.planes,
             placement=finest.raster.placement,
+            floats=wide.name if floats else None,
+            colours=" and ".join(sorted({layer.meaning.colours for layer in layers} - {""})),
+            begins_in=finest.raster.begins_in,
         )
         _check_channel_count(len(self.header.channels))
 
@@ -104,7 +147,7 @@ class Image:
         parts = []
         for layer in self._layers:
             with blaming(layer.origin):
-                parts.append(layer.read_upsampled(plane, window, self.header.height // layer.size["Y"]))
+                parts.append(layer.read_upsampled(plane, window, -(-self.header.height // layer.size["Y"])))
         return parts[0] if len(parts) == 1 else np.concatenate(parts)
 
 
@@ -112,18 +155,34 @@ class _Layer:
     """One raster whose axes are settled."""
 
     def __init__(self, origin: Origin, raster: Raster, options: Options) -> None:
-        self.origin, self.raster = origin, raster
+        self.origin, self.raster, self.options = origin, raster, options
         self.axes = _settle_axes(raster, options.axes)
         self.size = dict.fromkeys(AXES, 1) | dict(zip(self.axes, raster.shape, strict=True))
         self.modes = options.reduce | {"N": "each"}
         self._check()
         count = self.size["C"] * self.size["S"]
+        nodata = _representable(raster.nodata if options.nodata is None else options.nodata, raster.dtype)
+        self.meaning = Meaning(raster, Coding() if options.as_stored else raster.coding, count, nodata)
+        self.nodata, self.floats = self.meaning.nodata, False
+        if self.meaning.coding.alpha and self.size["C"] == 1 and count in (2, 4) and len(options.channels) != count:
+            self.meaning.look_at_alpha(*self._some_windows())
         names = tuple(name.strip() for name in raster.channels)
-        self.channels = names if len(names) == count else ("",) * count
-        self.nodata = _representable(raster.nodata if options.nodata is None else options.nodata, raster.dtype)
+        if self.size["S"] > 1 and len(names) == self.size["C"] > 1:  # channels in colour
+            names = tuple(name and f"{name}_{sample}" for name in names for sample in range(self.size["S"]))
+        self.channels = (names if len(names) == count else ("",) * count)[: self.meaning.channels]
         self.planes = tuple(
             (axis, self.size[axis]) for axis in STACKS if self.size[axis] > 1 and self.modes[axis] == "each"
         )
+
+    def _some_windows(self) -> tuple[list[np.ndarray], bool]:
+        """Of the first plane as it is stored, and whether they are all that there is."""
+        height, width, plane = self.size["Y"], self.size["X"], dict.fromkeys(STACKS, 0)
+        windows, small = [Window(0, 0, height, width)], height * width <= WHOLE_ALPHA_PIXELS
+        if not small:
+            centres = ((height * y // 4, width * x // 4) for y in (1, 2, 3) for x in (1, 2, 3))
+            windows = [Window.around(centre, ALPHA_WINDOW).within(height, width) for centre in centres]
+        pixels = [self._by_channel(self.raster.read(self._selection(plane, window))) for window in windows]
+        return pixels, small and all(self.size[axis] == 1 for axis in STACKS)
 
     def _check(self) -> None:
         require(self.raster.dtype.kind in "buif", f"it holds {self.raster.dtype} values. Save real numbers instead.")
@@ -142,16 +201,16 @@ class _Layer:
 
     def check_fits(self, finest: "_Layer", upsample: bool) -> None:
         height, width = self.size["Y"], self.size["X"]
-        factor = finest.size["Y"] // height if upsample else 1
+        factor = -(-finest.size["Y"] // height) if upsample else 1
+        excess = height * factor - finest.size["Y"], width * factor - finest.size["X"]
         require(
-            (height * factor, width * factor) == (finest.size["Y"], finest.size["X"]),
+            excess == (0, 0) or (factor == 2 and excess == (1, 1)),  # Landsat's finer band shares the pixels' centres
             f"it has {height} x {width} pixels and {finest.origin} has {finest.size['Y']} x {finest.size['X']}. "
             "Channels must have one size, or whole fractions of it with --upsample.",
         )
         require(
             self.planes == finest.planes, f"{finest.origin} has other numbers of slices or frames. Save them alike."
         )
-        require(self.nodata == finest.nodata, f"{finest.origin} has another nodata value. Pass --nodata for both.")
 
     def read_upsampled(self, plane: dict[str, int], window: Window, factor: int) -> np.ndarray:
         """Each pixel repeated `factor` times each way, which invents no values and keeps nodata as it is."""
@@ -169,14 +228,29 @@ class _Layer:
         if self.modes[axis] == "middle":
             return self._read_reduced(plane | {axis: self.size[axis] // 2}, window)
         planes = (self._read_reduced(plane | {axis: index}, window) for index in range(self.size[axis]))
-        return _maximum(planes, self.nodata) if self.modes[axis] == "max" else _mean(planes, self.nodata)
+        return (_maximum if self.modes[axis] == "max" else _mean)(planes, None if self.floats else self.nodata)
 
     def _read_plane(self, plane: dict[str, int], window: Window) -> np.ndarray:
+        raster, selection = self.raster, self._selection(plane, window)
+        ask = self.options.nodata is None and not self.options.as_stored
+        if ask and raster.check:
+            raster.check(selection)
+        stored = raster.read(selection)
+        pixels = self._by_channel(stored)
+        valid = self._by_channel(np.broadcast_to(raster.valid(selection), stored.shape)) if raster.valid else None
+        if not self.options.as_stored:
+            on_a_map = raster.placement.transform is not None
+            pixels = without_fills(pixels, self.meaning.stored_nodata, on_a_map, ask and not self.meaning.masked)
+        return self.meaning.apply(pixels, valid, self.floats)
+
+    def _selection(self, plane: dict[str, int], window: Window) -> Selection:
         chosen = {axis: slice(index, index + 1) for axis, index in plane.items()}
         chosen["Y"], chosen["X"] = window.slices
-        selection = tuple(chosen.get(axis, slice(0, self.size[axis])) for axis in self.axes)
+        return tuple(chosen.get(axis, slice(0, self.size[axis])) for axis in self.axes)
+
+    def _by_channel(self, stored: np.ndarray) -> np.ndarray:
         order = sorted(range(len(self.axes)), key=lambda position: AXES.find(self.axes[position]))
-        return self.raster.read(selection).transpose(order).reshape(len(self.channels), window.height, window.width)
+        return stored.transpose(order).reshape(-1, *(stored.shape[self.axes.index(axis)] for axis in "YX"))
 
 
 def _settle_axes(raster: Raster, stated: str | None) -> str:

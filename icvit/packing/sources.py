@@ -16,6 +16,7 @@ from icvit.packing.listings.dispatch import list_source, source_name
 from icvit.packing.options import Options
 from icvit.packing.ownership import STAGING
 from icvit.packing.pack import pack
+from icvit.packing.reader import READING_VERSION
 
 
 def open_sources(addresses: Addresses) -> list[Source]:
@@ -92,7 +93,7 @@ def _cached(source: Path) -> Source:
     out = (
         cache_folder()
         / "shards"
-        / digest(FORMAT_VERSION, str(source.resolve()), name, [entry.stamp() for entry in entries])
+        / digest(FORMAT_VERSION, READING_VERSION, str(source.resolve()), name, [entry.stamp() for entry in entries])
     )
     lease, origin = cache.Lease(), digest(str(source.resolve()), name)
     lease.add(out)

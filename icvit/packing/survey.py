@@ -1,15 +1,19 @@
 """Every header is read before any pixel, to settle the set's channels and find the images that do not fit."""
 
+import os
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
+
+import numpy as np
 
 from icvit.console import progress
 from icvit.errors import UserError, require
+from icvit.packing import left_out
 from icvit.packing.entries import Entry
 from icvit.packing.options import Options
-from icvit.packing.origins import Origin, identities
+from icvit.packing.origins import File, Origin, identities
 from icvit.packing.parallel import in_parallel
 from icvit.packing.reader import Header, open_images
 from icvit.packing.readers.base import readers
@@ -28,15 +32,17 @@ class Layout:
     names: list[str]  # what these are called in the shards
     file_dtype: str
     dtype: str
+    colours: str | None = None  # as in a header. The first release did not record it
+    stated: list[str] = field(default_factory=list)  # what the files call `found`, where a listing names them
 
     def channel_order(self, entry: Entry, header: Header) -> tuple[int, ...]:
         """Where the set's channels lie in this image."""
         own = channel_names(entry, header)
-        require(
-            header.dtype == self.file_dtype,
-            f"it holds {header.dtype} where the set holds {self.file_dtype}, so its values would be on another scale. "
-            "Convert it, or pack it as a set of its own.",
-        )
+        if set(own) == set(self.found) and self.stated and sorted(header.channels) == sorted(self.stated):
+            own = tuple(self.found[self.stated.index(name)] for name in header.channels)  # w1 may be another day's w2
+        if self.colours is None and not entry.channels and self.found == [f"c{index}" for index in range(len(own))]:
+            own = tuple(self.found)  # the first release read fewer formats' names
+        self._check_values(header)
         selecting = self.kept == self.names and self.kept != self.found
         require(
             set(self.kept) <= set(own) and (selecting or len(own) == len(self.found)),
@@ -45,12 +51,31 @@ class Layout:
         )
         return tuple(own.index(name) for name in self.kept)
 
+    def _check_values(self, header: Header) -> None:
+        require(
+            self.colours in (None, header.colours),
+            f"its numbers are coded by {header.colours or 'no palette or colour space'} and the set's by "
+            f"{self.colours or 'none'}. Save all as RGB or grey, or pass --as-stored if only the numbers count.",
+        )
+        scaled = " (A stated scale and offset are applied, which gives floats.)" if header.floats else ""
+        require(
+            header.dtype == self.file_dtype,
+            f"it holds {header.dtype} where the set holds {self.file_dtype}, so its values would be on another scale. "
+            f"Convert it, or pack it as a set of its own.{scaled}",
+        )
+        require(
+            not header.floats or np.dtype(self.dtype).kind == "f",
+            f"its mask, offset or differing nodata values need floats, and the set holds {self.dtype}. Pack all "
+            "images again with --overwrite.",
+        )
+
 
 @dataclass(frozen=True)
 class Survey:
     headers: dict[Origins, tuple[Header, ...]]
     failures: dict[Origins, str]
     files: dict[Origins, tuple[int, ...]]  # the identities of those that could be read
+    left_out: Counter[str] = field(default_factory=Counter)  # of what the files hold, by reason
 
 
 def survey(entries: Sequence[Entry], options: Options, workers: int | None) -> Survey:
@@ -63,8 +88,24 @@ def survey(entries: Sequence[Entry], options: Options, workers: int | None) -> S
             found.headers.update(part.headers)
             found.failures.update(part.failures)
             found.files.update(part.files)
+            found.left_out.update(part.left_out)
             advance(len(part.headers) + len(part.failures))
+    _keep_each_image_once(found, images)
     return found
+
+
+def _keep_each_image_once(found: Survey, images: Sequence[Origins]) -> None:
+    """Any file of a set stands for its image, unless the first file or an earlier one is listed too."""
+    later = {
+        origins: first for origins, headers in found.headers.items() if headers and (first := headers[0].begins_in)
+    }
+    files = (origin for origins in images for origin in origins if later and isinstance(origin, File))
+    taken = {os.path.normpath(file.path) for file in files}
+    for origins, first in later.items():
+        if os.path.normpath(first) in taken:
+            found.headers[origins] = ()
+            found.left_out["files of an image that begins in another file"] += 1
+        taken.add(os.path.normpath(first))
 
 
 def _read_headers(images: Sequence[Origins], options: Options) -> Survey:
@@ -72,8 +113,9 @@ def _read_headers(images: Sequence[Origins], options: Options) -> Survey:
     shared: dict[tuple[Header, ...], tuple[Header, ...]] = {}  # most headers are equal, and then take no memory
     for origins in images:
         try:
-            with open_images(origins, options) as opened:
+            with left_out.counting() as reasons, open_images(origins, options) as opened:
                 headers = tuple(image.header for image in opened)
+            found.left_out.update(reasons)
             found.headers[origins] = shared.setdefault(headers, headers)
             # Whole images and tiles are known by their pixels, but crops of two copies may lie anywhere.
             found.files[origins] = tuple(key for origin in origins for key in identities(origin, bool(options.crop)))
@@ -84,13 +126,18 @@ def _read_headers(images: Sequence[Origins], options: Options) -> Survey:
 
 def common_layout(entries: Sequence[Entry], found: Survey, options: Options) -> Layout | None:
     """The channels and type that most images have, or None if no image could be read."""
-    votes: Counter[tuple[tuple[str, ...], str]] = Counter()
+    votes: Counter[tuple[tuple[str, ...], str, str]] = Counter()
+    stated: dict[tuple[str, ...], tuple[str, ...]] = {}
+    floats: dict[str, str | None] = {}
     for entry in entries:
         for header in found.headers.get(entry.origins, ()):
-            votes[_names_if_they_fit(entry, header) or _own_names(header), header.dtype] += 1
+            listed = _names_if_they_fit(entry, header) or _own_names(header)
+            votes[listed, header.dtype, header.colours] += 1
+            stated.setdefault(listed, header.channels)
+            floats[header.dtype] = header.floats or floats.get(header.dtype)
     if not votes:
         return None
-    (common, dtype), _ = votes.most_common(1)[0]
+    (common, dtype, colours), _ = votes.most_common(1)[0]
     names = options.channels or list(common)
     selecting = set(names) <= set(common)
     require(
@@ -103,8 +150,9 @@ def common_layout(entries: Sequence[Entry], found: Survey, options: Options) -> 
         f"--channels {','.join(names)} would give one channel the name of another ({', '.join(common)}). "
         "Rename them in this order, or choose among these names.",
     )
-    stored = "float32" if "mean" in options.reduce.values() else dtype
-    return Layout(list(common), names if selecting else list(common), names, dtype, stored)
+    stored = "float32" if "mean" in options.reduce.values() else floats[dtype] or dtype
+    own = list(stated[common]) if len(set(stated[common]) - {""}) == len(common) else []
+    return Layout(list(common), names if selecting else list(common), names, dtype, stored, colours, own)
 
 
 def channel_names(entry: Entry, header: Header) -> tuple[str, ...]:

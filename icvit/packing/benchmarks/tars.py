@@ -14,7 +14,7 @@ from typing import Any
 from icvit.errors import require
 from icvit.packing import limits
 from icvit.packing.entries import Entry
-from icvit.packing.listings.folders import natural_order
+from icvit.packing.listings.walk import natural_order
 from icvit.packing.origins import File, blaming
 from icvit.packing.readers.base import Raster, image_suffixes
 from icvit.packing.splits import split_named

@@ -1,98 +1,183 @@
 """The listing of a folder: subfolders are labels, and train, val and test folders are splits."""
 
+import functools
 import itertools
 import os
 import re
 import shlex
 import unicodedata
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import replace
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from icvit.console import say
 from icvit.errors import UserError, require
+from icvit.packing import left_out
 from icvit.packing.entries import Entry
-from icvit.packing.listings.likeness import seem_channels
-from icvit.packing.listings.patterns import captured_columns, compile_pattern, group_files, likely_readings
+from icvit.packing.listings import patterns, stacks
+from icvit.packing.listings.likeness import in_ome_set, seem_channels
+from icvit.packing.listings.stacks import Spot
+from icvit.packing.listings.walk import image_paths, natural_order, passing_over
 from icvit.packing.origins import File, blaming
-from icvit.packing.readers import ome_zarr
+from icvit.packing.parts import SetMember, Stack
+from icvit.packing.readers import ome_sets, ome_zarr
 from icvit.packing.readers.base import image_suffixes
 from icvit.packing.splits import split_named
 
-HIDDEN = re.compile(r"\.|(__MACOSX|@eaDir|\$RECYCLE\.BIN)$")
-THUMBNAIL = re.compile(r"(^|[/_. -])thumb(s|nails?)?([/_. -]|[0-9a-f]{8}-)", re.IGNORECASE)
-OTHER_FORMATS = (".czi", ".nd2", ".lif", ".lsm", ".oib", ".ims", ".svs", ".ndpi", ".qptiff", ".bmp", ".gif", ".webp")
+Found = list[tuple[str, Entry]]  # each with the path whose folders give its label and split
+
+
+@dataclass
+class _Image:
+    path: str  # of its first file, without the channel
+    columns: dict[str, str]
+    files: dict[str, dict[Spot, str]] = field(default_factory=dict)  # by channel
 
 
 def list_image(path: Path) -> list[Entry]:
-    """One file, or the images of one OME-Zarr folder."""
-    return list(_entries_of(path.absolute().parent, path.name))
+    """One file, the whole OME-TIFF set that it belongs to, or the images of one OME-Zarr folder."""
+    path = path.absolute()
+    if in_ome_set(path) and (metadata := ome_sets.metadata_of(path)):
+        members = _members(path.parent, metadata)
+        if members and [entry.id for entry in members] != [path.name]:
+            return members
+    return list(_entries_of(path.parent, path.name))
 
 
 def list_folder(folder: Path, pattern: str | None = None) -> list[Entry]:
     """`pattern` groups files that hold one channel each; `none` says that every file is an image."""
     folder = folder.absolute()
-    paths = _image_paths(folder)
-    if pattern is None:
-        _check_not_one_file_per_channel(folder, paths)
-    if pattern in (None, "none"):
-        found = [(path, entry) for path in paths for entry in _entries_of(folder, path)]
-    else:
-        found = _grouped(folder, paths, pattern)
-    return _labelled(folder, found)
+    paths, foreign = image_paths(folder, by_pattern=pattern is not None)
+    found, paths = _described_by_companions(folder, paths)
+    if pattern == "none":
+        found += [(path, entry) for path in paths for entry in _entries_of(folder, path)]
+    elif paths:
+        found += _joined(folder, paths, pattern)
+    entries = _labelled(folder, found, keep_planes=pattern == "none") if found else []
+    unread = "icvit does not read its format, and its folder has no other image. Convert it to OME-TIFF."
+    return entries + [Entry(path, (File(f"{folder}/{path}"),), fault=f"{folder}/{path}: {unread}") for path in foreign]
 
 
-def _image_paths(folder: Path) -> list[str]:
-    paths = sorted(_walk(folder, "", frozenset()), key=natural_order)
-    unread = tuple(set(OTHER_FORMATS) - set(image_suffixes()))
-    paths = _passing_over(paths, THUMBNAIL.search, "thumbnails")
-    paths = _passing_over(paths, lambda path: path.lower().endswith(unread), "files in other formats")
-    require(paths, f"{folder} holds no images. icvit reads {', '.join(image_suffixes())} and OME-Zarr.")
-    for path in paths:
-        require(not re.search("[\ud800-\udfff]", path), f"The name {path!a} in {folder} is not UTF-8. Rename it.")
-    return paths
+def _described_by_companions(folder: Path, paths: list[str]) -> tuple[Found, list[str]]:
+    """Those images, and the other paths."""
+    companions = [path for path in paths if path.lower().endswith(ome_sets.COMPANION_SUFFIXES)]
+    companions = [path for path in companions if in_ome_set(folder / path)]
+    entries = {entry.id: entry for path in companions for entry in _members(folder, folder / path)}
+    members = [origin for entry in entries.values() for origin in entry.origins if isinstance(origin, SetMember)]
+    taken = {os.path.relpath(file, folder) for member in members for file in (member.metadata, *member.files)}
+    return list(entries.items()), [path for path in paths if not taken or os.path.normpath(path) not in taken]
 
 
-def _passing_over(paths: list[str], unwanted: Callable[[str], object], what: str) -> list[str]:
-    kept = [path for path in paths if not unwanted(path)]
-    if len(kept) < len(paths):
-        say(f"Passed over {len(paths) - len(kept):,} {what}, such as {next(filter(unwanted, paths))}.")
-    return kept
-
-
-def _walk(folder: Path, prefix: str, above: frozenset[Path]) -> Iterator[str]:
-    """Links are followed, except back up the tree."""
-    if (real := folder.resolve()) in above:
-        return
-    with os.scandir(folder) as children:
-        for child in children:
-            if HIDDEN.match(child.name):
-                continue
-            if child.is_dir() and not ome_zarr.is_zarr(folder / child.name):
-                yield from _walk(folder / child.name, f"{prefix}{child.name}/", above | {real})
-            elif child.is_dir() or child.name.lower().endswith(image_suffixes() + OTHER_FORMATS):
-                yield prefix + child.name
-
-
-def natural_order(text: str) -> list[str | int]:
-    """ch2 before ch10."""
-    return [int(part) if index % 2 else part for index, part in enumerate(re.split(r"(\d+)", text))]
+def _members(folder: Path, metadata: Path) -> list[Entry]:
+    with blaming(metadata):
+        firsts = ome_sets.first_files(metadata).items()
+    members = (SetMember(str(first), str(metadata), tuple(map(str, files))) for first, files in firsts)
+    return [Entry(Path(os.path.relpath(member.path, folder)).as_posix(), (member,)) for member in members]
 
 
 def _entries_of(folder: Path, path: str) -> Iterator[Entry]:
-    if path.lower().endswith(image_suffixes()) or not (folder / path).is_dir():
+    if not _is_store(folder, path):
         yield Entry(path, (File(f"{folder}/{path}"),))
         return
-    with blaming(folder / path):
-        images = ome_zarr.images_in(folder / path)
-    for image, well in images:
+    with blaming(folder / path), left_out.counting() as reasons:
+        images = ome_zarr.specimens(folder / path)
+    for reason, count in reasons.items():
+        say(f"Passed over {count:,} {reason} in {path}.")
+    left_out.note(reasons)
+    for image, well in images.items():
         group, columns = (f"{path}/{well}", {"plate": path, "well": well}) if well else (None, {})
         yield Entry(image.relative_to(folder).as_posix(), (File(str(image)),), group=group, columns=columns)
 
 
+def _is_store(folder: Path, path: str) -> bool:
+    return not path.lower().endswith(image_suffixes()) and (folder / path).is_dir()
+
+
+def _joined(folder: Path, paths: list[str], pattern: str | None) -> Found:
+    """An entry for each image, whose channels, slices and frames may be files of their own."""
+    images = _images(folder, paths, pattern)
+    if pattern is None:
+        _check_not_one_file_per_channel(folder, [min(image.files[""].items())[1] for image in images.values()])
+    counts = Counter(channel for image in images.values() for channel in image.files)
+    usual = {channel for channel, count in counts.items() if 2 * count >= len(images)}
+    stacked = [files for image in images.values() for files in image.files.values() if len(files) > 1]
+    found: Found = []
+    spare: list[str] = []
+    for key, image in images.items():
+        if pattern is None and len(image.files[""]) == 1:
+            entries = list(_entries_of(folder, image.path))
+        else:
+            entries = [_joined_entry(folder, image, usual, spare)]
+        found += [(key if stacked else image.path, entry) for entry in entries]
+    passing_over(sorted(spare), bool, "projections beside their slices, and files of unfinished last frames")
+    if stacked:
+        say(
+            f"Files such as {' and '.join(list(stacked[0].values())[-2:])} are read as the slices or frames of one "
+            "image. If each file is an image, pass --pattern none."
+        )
+    return found
+
+
+def _joined_entry(folder: Path, image: _Image, usual: set[str], spare: list[str]) -> Entry:
+    """Files that it does not need are added to `spare`."""
+    names = sorted(image.files, key=natural_order)
+    grids, fault = {name: [[min(image.files[name].items())[1]]] for name in names}, None
+    files = {path for name in names for path in image.files[name].values()}
+    try:
+        require(usual <= set(names), f"its image has no file for {', '.join(sorted(usual - set(names)))}. Add it.")
+        if len(files) > len(names):
+            grids = stacks.arrange(image.files)
+            spare += files - {path for grid in grids.values() for slices in grid for path in slices}
+    except UserError as error:
+        fault = f"{folder}/{grids[names[0]][0][0]}: {error}"
+    return Entry(
+        id=";".join(grids[name][0][0] for name in names),
+        origins=tuple(_origin(folder, grids[name]) for name in names),
+        channels=tuple(filter(None, names)),
+        columns=image.columns,
+        fault=fault,
+    )
+
+
+def _images(folder: Path, paths: list[str], pattern: str | None) -> dict[str, _Image]:
+    """By their paths without the channel, slice and frame."""
+    images: dict[str, _Image] = {}
+    wells, counted = stacks.Wells(paths), functools.cache(lambda: patterns.only_counted(paths))
+    described: dict[str, bool] = {}
+    for path, match in _matches(folder, paths, pattern).items():
+        own, cut = (patterns.column_spans(match), patterns.channel_spans(match)) if match else ({}, [])
+        channel = (match.groupdict().get("channel") or "") if match else ""
+        spot, whole = stacks.find_spot(path, own, cut, wells), stacks.without(path, cut)
+        if spot.t or spot.z:
+            if spot.image not in described:  # by metadata, which comes before names
+                described[spot.image] = _is_store(folder, path) or in_ome_set(folder / path)
+            taken = spot.image in images and spot in images[spot.image].files.get(channel, ())  # as by z1 and z01
+            if described[spot.image] or taken or (re.search(r"(^|/)T\d/", path) and counted()):  # T1/0.png is a class
+                spot = Spot(whole, (), ())
+        if spot.image not in images:
+            images[spot.image] = _Image(whole, patterns.captured_columns(match) if match else {})
+        images[spot.image].files.setdefault(channel, {})[spot] = path
+    return images
+
+
+def _matches(folder: Path, paths: list[str], pattern: str | None) -> dict[str, re.Match[str] | None]:
+    if pattern is None:
+        return dict.fromkeys(paths)
+    groups = patterns.group_files(paths, patterns.compile_pattern(pattern)).values()
+    require(groups, f"No file in {folder} fits --pattern {pattern}. They have names such as {paths[0]}.")
+    matches: dict[str, re.Match[str] | None] = {match.string: match for group in groups for match in group.values()}
+    passing_over(paths, lambda path: path not in matches, "files that --pattern does not take")
+    return matches
+
+
+def _origin(folder: Path, frames: list[list[str]]) -> File:
+    paths = tuple(tuple(f"{folder}/{path}" for path in slices) for slices in frames)
+    return Stack(paths[0][0], paths) if len(paths) * len(paths[0]) > 1 else File(paths[0][0])
+
+
 def _check_not_one_file_per_channel(folder: Path, paths: list[str]) -> None:
-    for reading in likely_readings(paths):
+    for reading in patterns.likely_readings(paths):
         files = reading.images[0]
         across_splits = len({_place(file.rpartition("/")[0])[0] for file in files}) > 1
         if not across_splits and seem_channels(folder, reading):
@@ -102,31 +187,15 @@ def _check_not_one_file_per_channel(folder: Path, paths: list[str]) -> None:
             )
 
 
-def _grouped(folder: Path, paths: list[str], pattern: str) -> list[tuple[str, Entry]]:
-    images = group_files(paths, compile_pattern(pattern))
-    require(images, f"No file in {folder} fits --pattern {pattern}. They have names such as {paths[0]}.")
-    used = {match.string for image in images.values() for match in image.values()}
-    _passing_over(paths, lambda path: path not in used, "files that --pattern does not take")
-    counts = Counter(channel for image in images.values() for channel in image)
-    usual = {channel for channel, count in counts.items() if 2 * count >= len(images)}
-    found = []
-    for key, image in images.items():
-        channels = sorted(image, key=natural_order)
-        files, missing = [image[channel].string for channel in channels], sorted(usual - image.keys())
-        entry = Entry(
-            id=";".join(files),
-            origins=tuple(File(f"{folder}/{file}") for file in files),
-            channels=tuple(filter(None, channels)),
-            columns=captured_columns(image[channels[0]]),
-            fault=f"{folder}/{files[0]}: its image has no file for {', '.join(missing)}. Add it." if missing else None,
-        )
-        found.append((key, entry))
-    return found
-
-
-def _labelled(folder: Path, found: list[tuple[str, Entry]]) -> list[Entry]:
+def _labelled(folder: Path, found: Found, keep_planes: bool) -> list[Entry]:
     """The label is the first level of folders that tells images apart, or else the last."""
     places = {parent: _place(parent) for parent in {path.rpartition("/")[0] for path, _ in found}}
+    planes = {name for _, names in places.values() for name in names if stacks.PLANE_FOLDER.fullmatch(name)}
+    if len(planes) > 1 and not keep_planes:
+        say(
+            f"Folders such as {min(planes)} hold slices or frames, and give no labels. If they do, pass --pattern none."
+        )
+        places = {key: (split, [n for n in names if n not in planes]) for key, (split, names) in places.items()}
     outside = [entry.id for path, entry in found if places[path.rpartition("/")[0]][0] is None]
     if 0 < len(outside) < len(found):
         raise UserError(f"{folder} has train, val or test folders, but {outside[0]} is in none. Move it into one.")

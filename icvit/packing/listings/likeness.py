@@ -1,5 +1,6 @@
 """Whether files are the channels of one image, where their names leave that open."""
 
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -7,37 +8,61 @@ import numpy as np
 from icvit.errors import UserError
 from icvit.packing.listings.patterns import Reading
 from icvit.packing.options import Options
-from icvit.packing.origins import File
+from icvit.packing.origins import File, blaming
 from icvit.packing.reader import Header, Window, open_images
+from icvit.packing.readers import ome_sets
 
 FEWEST_PAIRS, MOST_PAIRS = 4, 32
 SMALLEST_SIDE, LARGEST_WINDOW = 4, 256
 STANDARD_ERRORS = 5  # by which pairs must be more alike than other files are
-FLATTENED = Options(reduce={"Z": "max", "T": "max"})
+CONTRAST, APART = 1.3, 3  # between two channels' brightness: their ratio, and their gap over their own ranges
+FLATTENED = Options(reduce={"Z": "max", "T": "max"}, as_stored=True)
 
 
 def seem_channels(folder: Path, reading: Reading) -> bool:
     """Colour files seldom are, and nor are files of different sizes in different folders."""
+    if in_ome_set(folder / reading.images[0][0]):  # whose description joins its channels
+        return False
     if reading.names == "state":
         return True
     try:
         headers = [_header(folder / file) for file in reading.images[0][:3]]
+        if reading.names == "on a map":
+            return all(header and header.placement.transform for header in headers)
         grey = all(header and len(header.channels) == 1 for header in headers)
         if not grey or (reading.pattern != "suffix" and len(set(map(_size, headers))) > 1):
             return False
         pairs = [(folder / files[0], folder / files[1]) for files in reading.images[:MOST_PAIRS]]
+        if reading.names == "hint":
+            return _differ_in_brightness(pairs) or (
+                len(reading.images) >= 2 * len(reading.images[0]) and _show_the_same_things(pairs, by_size=False)
+            )
         return reading.names == "suggest" or _show_the_same_things(pairs)
     except UserError:  # it is reported later, with the other unreadable files
         return reading.pattern in ("suffix", "stain")
 
 
-def _show_the_same_things(pairs: list[tuple[Path, Path]]) -> bool:
+def in_ome_set(path: Path) -> bool:
+    with suppress(UserError), blaming(path):  # it is reported later, with the other unreadable files
+        return path.is_file() and ome_sets.metadata_of(path) is not None
+    return False
+
+
+def _differ_in_brightness(pairs: list[tuple[Path, Path]]) -> bool:
+    """Each channel has its own level in every image, as the fields or cells of a well do not."""
+    if len(pairs) < 2 or not all(_header(path) for pair in pairs for path in pair):
+        return False
+    dim, bright = sorted((np.array([_centre(pair[side]).mean() for pair in pairs]) for side in (0, 1)), key=np.mean)
+    return bright.min() > max(CONTRAST * dim.max(), dim.max() + APART * max(np.ptp(dim), np.ptp(bright)))
+
+
+def _show_the_same_things(pairs: list[tuple[Path, Path]], by_size: bool = True) -> bool:
     """The channels of an image share its size and its objects. Images of two classes share no more than any others."""
     sizes = [(_size(_header(first)), _size(_header(second))) for first, second in pairs]
     if len(pairs) < FEWEST_PAIRS or any(first != second or min(first) < SMALLEST_SIDE for first, second in sizes):
         return False
     if len(set(sizes)) > 1:
-        return True
+        return by_size
     first, second = (np.stack([_centre(pair[side]) for pair in pairs]) for side in (0, 1))
     if (first == second).all():  # copies
         return False

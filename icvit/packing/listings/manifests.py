@@ -15,6 +15,7 @@ from icvit.packing.entries import Entry
 from icvit.packing.listings.tables import read_table
 from icvit.packing.options import SPLITS
 from icvit.packing.origins import File
+from icvit.packing.parts import Plane
 from icvit.packing.splits import split_named
 
 TABLE_SUFFIXES = (".csv", ".tsv", ".txt")
@@ -65,10 +66,13 @@ def _entry(row: dict[str, str], folder: str, centres: bool, remap: str | None) -
         all(channels) and len(set(channels)) == len(channels), "a channel name is empty or repeated. Name each once."
     )
     paths = tuple(path.replace("\\", "/") for path in paths)
-    centre = _centre(cells) if centres else None
+    centre, origins = _centre(cells) if centres else None, tuple(locate(path, folder, remap) for path in paths)
+    if "path" not in cells:
+        origins = _load_data_planes(origins, channels, cells)
+        paths = tuple(path + getattr(origin, "marks", "") for path, origin in zip(paths, origins, strict=True))
     return Entry(
         id=";".join(paths) + (f"#y{centre[0]}x{centre[1]}" if centre else ""),
-        origins=tuple(locate(path, folder, remap) for path in paths),
+        origins=origins,
         label=cells.get("label") or None,
         split=split_in(cells["split"]) if "split" in cells else None,
         group=cells.get("group") or None,
@@ -94,11 +98,30 @@ def _load_data_files(row: dict[str, str], cells: dict[str, str]) -> tuple[tuple[
         else:
             parent = cells.get(name.lower().replace("filename", "pathname", 1), "").rstrip("/\\")
             paths[column[2]] = f"{parent}/{cell}" if parent and cell else cell
-    require(
-        len(set(paths.values())) == len(paths) or not all(paths.values()),
-        "several channels are frames of one file. List that file once, in a `path` column.",
-    )
     return tuple(paths.values()), tuple(paths)
+
+
+def _load_data_planes(files: tuple[File, ...], channels: tuple[str, ...], cells: dict[str, str]) -> tuple[File, ...]:
+    """The part of its file that Series_X, Frame_X and Channel_X choose for each channel X."""
+    origins: list[File] = []
+    for file, name in zip(files, channels, strict=True):
+        series, frame, channel = (_index(cells, f"{kind}_{name}") for kind in ("Series", "Frame", "Channel"))
+        whole = series is None and frame is None and channel is None
+        origins.append(file if whole else Plane(file.path, series or 0, frame, channel, files.count(file) > 1))
+    require(
+        len(set(origins)) == len(origins),
+        "several channels name the same part of one file. Tell them apart in `Frame_` columns, or list that file once, "
+        "in a `path` column.",
+    )
+    return tuple(origins)
+
+
+def _index(cells: dict[str, str], column: str) -> int | None:
+    """CellProfiler writes -1 or nothing where there is no choice, and spreadsheets write 1 as 1.0."""
+    cell = cells.get(column.lower()) or cells.get(f"image_{column.lower()}", "")
+    number = re.fullmatch(r"(\d+)(?:[.,]0+)?|-1(?:[.,]0+)?|nan?|none|", cell, re.IGNORECASE)
+    require(number, f"{column} is '{cell}'. Give a whole number, counted from 0.")
+    return int(number[1]) if number and number[1] else None
 
 
 def locate(path: str, folder: str, remap: str | None) -> File:

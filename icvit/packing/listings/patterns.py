@@ -3,19 +3,17 @@
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 from icvit.errors import UserError, require
+from icvit.packing.listings.stacks import Span, Wells, counts_planes, without
+from icvit.packing.listings.tokens import MARKER, MOST_UNNAMED, STAIN, Strength, token_patterns
 from icvit.packing.splits import split_named
 
-# Names that say what a channel shows, as hardly any class does.
-STAIN = r"dapi|hoechst\d*|e?[gycrb]fp|mcherry|fitc|tritc|cy[2357]|(?:alexa|af)\d{3}|phalloidin|brightfield|darkfield"
 CHANNEL_FOLDER = re.compile(
     rf"(?<![a-z])({STAIN})(?![a-z])|^(dna|rna|bf|dic|phase|nir|v[vh]|masks?|\d{{3}}nm|(ch|channel|band)[ _-]?\d+)$",
     re.IGNORECASE,
 )
-# Names that a channel or a class may have.
-MARKER = r"nuc(?:lei|leus|lear)?|cyto(?:plasm)?|mito(?:chondria)?|membrane|golgi|actin|tubulin|dna|ki-?67|cd\d+[a-z]?"
 MARKER_FOLDER = re.compile(
     rf"(?<![a-z])({MARKER}|protein|marker|stain|seg(mentation)?|label)s?(?![a-z])"
     r"|^(er|agp|red|green|blue|yellow|ir|depth|thermal|gt|[bcdw]\d\d?a?|[3-7]\d\d)$",
@@ -29,14 +27,18 @@ BATCH_FOLDER = re.compile(
 BY_FILE_NAME = r"/(?P<channel>[^/.]+)\.[^/]+$"  # point1/CD3.tif
 BY_MARKER = rf"(?i)(?<![a-z])(?P<channel>{MARKER})(?![a-z])[^/]*$"
 BY_LASER = r"[_-](?P<channel>405|488|555|56[18]|594|63[37]|64[07])(?:nm)?\.[^/]+$"
-BY_NUMBER = r"(?i)[_-](?P<channel>c0+\d)\.[^/]+$"
+BAND = r"(?:B(?:and_?)?(?:8A|3N|\d{1,3})(?:_VCID_\d)?|[VH]{2})(?![a-z0-9])"  # or a radar's polarisation
 # Files belong together when their paths are equal but for the groups `channel` and `ignore*`.
 READY = {
     "ch": r"(?<![a-z])(?P<channel>ch\d+)[^/]*$",
     "w": r"_(?P<channel>w\d)(?P<ignore>[0-9a-f]{8}-[0-9a-f-]{27}|[a-z ][^_./]*)?[_.][^/]*$",
     "d": r"f\d\d(?P<channel>d\d)\.\w+$",
-    "band": r"(?:^|/)(?P<ignore_folder>R\d0m/)?(?!MSK_)(?:[^/]*_)?(?P<channel>B(?:8A|\d\d?))(?P<ignore>_\d0m)?\.\w+$",
+    "wv": r"(?<![a-z])wv[ _-]?(?P<channel>[^/()]+?)(?:[ _-](?:z|time)[ _-]?\d[^/]*|\)[^/]*|\.\w+)$",
     "imagej": r"(?:^|/)(?P<channel>C\d)-[^/]*$",
+    "c": r"(?:(?<=\d)(?P<ignore>A\d\d)Z\d+|(?<![a-z]))(?P<channel>c(?:hannel)?\d+)"
+    r"(?![\d+]|-\d\D|[^/]*(?<![a-z])c\d)[^/]*$",
+    "band": r"(?:^|/)(?P<ignore_folder>R\d0m/)?(?!MSK_)(?:[^/]*?[_. -])??(?P<ignore_product>S[RT]_)?"
+    rf"(?P<channel>{BAND})(?![^/]*[_. -](?:{BAND}))[^/]*?(?P<ignore>_\d0m|-00\d(?:-cog)?)?\.\w+$",
     "suffix": r"[_-](?P<channel>[a-z][a-z0-9]*)(?:\.ome)?\.\w+$",
     "stain": rf"(?<![a-z])(?P<channel>{STAIN})(?![a-z])[^/]*$",
     "folder": r"(?P<channel>[^/]+)/[^/]+$",
@@ -61,7 +63,7 @@ def group_files(paths: Iterable[str], pattern: re.Pattern[str]) -> dict[str, dic
     images: dict[str, dict[str, re.Match[str]]] = defaultdict(dict)
     for match in filter(None, map(pattern.search, paths)):
         channel = match.groupdict().get("channel") or ""
-        first = images[_image_key(match)].setdefault(channel, match)
+        first = images[without(match.string, channel_spans(match))].setdefault(channel, match)
         # Sentinel-2 repeats a band at 10, 20 and 60 m, and the finest sorts first.
         require(
             first is match or pattern.pattern == READY["band"],
@@ -71,20 +73,23 @@ def group_files(paths: Iterable[str], pattern: re.Pattern[str]) -> dict[str, dic
 
 
 def captured_columns(match: re.Match[str]) -> dict[str, str]:
-    return {name: text or "" for name, text in match.groupdict().items() if not _varies_by_channel(name)}
+    return {name: match[name] or "" for name in _other_groups(match) if not counts_planes(name, match[name] or "")}
+
+
+def _other_groups(match: re.Match[str]) -> list[str]:
+    return [name for name in match.re.groupindex if not _varies_by_channel(name)]
 
 
 def _varies_by_channel(group: str) -> bool:
     return group == "channel" or group.startswith("ignore")
 
 
-def _image_key(match: re.Match[str]) -> str:
-    key = match.string
-    for start, stop in sorted(
-        (match.span(name) for name in match.re.groupindex if _varies_by_channel(name)), reverse=True
-    ):
-        key = key[:start] + key[stop:] if start >= 0 else key
-    return key
+def channel_spans(match: re.Match[str]) -> list[Span]:
+    return [match.span(name) for name in match.re.groupindex if _varies_by_channel(name) and match.start(name) >= 0]
+
+
+def column_spans(match: re.Match[str]) -> dict[str, Span]:
+    return {name: match.span(name) for name in _other_groups(match) if match.start(name) >= 0}
 
 
 class Reading(NamedTuple):
@@ -92,7 +97,7 @@ class Reading(NamedTuple):
 
     pattern: str
     images: list[list[str]]  # the files of each
-    names: Literal["state", "suggest", "allow"]  # how strongly the names speak for it
+    names: Strength  # how strongly the names speak for it
 
 
 def likely_readings(paths: list[str]) -> Iterator[Reading]:
@@ -100,14 +105,33 @@ def likely_readings(paths: list[str]) -> Iterator[Reading]:
     stems = {path.rpartition("/")[2].partition(".")[0] for path in paths}
     named = any(re.fullmatch(f"{STAIN}|{MARKER}", stem, re.IGNORECASE) for stem in stems)
     for name in [*[BY_FILE_NAME] * named, *(name for name in READY if name != "folder"), BY_MARKER, BY_LASER]:
-        if images := _usual_images(paths, name):
-            numbered = name == "suffix" and all(re.search(r"\d\d$", channel) for channel in images[0])  # wells, fields
-            if not numbered:
-                stated = name in READY and name not in ("suffix", "stain")
-                yield Reading(name, _files(images), "state" if stated else "suggest")
-    if images := _usual_images(paths, BY_NUMBER):
-        yield Reading(BY_NUMBER, _files(images), "allow")
+        if (images := _usual_images(paths, name)) and (strength := _strength(name, images, paths)):
+            yield Reading(name, _files(images), strength)
+    for pattern, strength in sorted(token_patterns(paths), key=lambda found: found[1] != "suggest"):
+        if images := _usual_images(paths, pattern):
+            yield Reading(pattern, _files(images), strength)
     yield from sorted(_readings_by_folder(paths), key=lambda reading: reading.names != "state")
+
+
+def _strength(name: str, images: list[dict[str, re.Match[str]]], paths: list[str]) -> Strength | None:
+    """B02 and C02 are also wells, and c2 is also a column or a cell."""
+    channels, first = list(images[0]), next(iter(images[0].values()))
+    before, after = first.string[: first.start("channel")], first.string[first.end("channel") :]
+    if name in ("c", "band") and Wells(paths)(first.string, len(before)):
+        return None
+    if name == "c":
+        if re.search(r"(?<![a-z])r(ow)?\d+[_-]?$", before, re.IGNORECASE):
+            return "hint"
+        if before[-1:].isdecimal() or channels[0].lower().startswith("channel"):
+            return "state"
+        wells = all(re.fullmatch(r"C\d\d", channel) and channel > "C01" for channel in channels)
+        return "allow" if wells or (len(images) == 1 and len(channels) > MOST_UNNAMED) else "suggest"
+    if name == "band":
+        last = re.fullmatch(r"(_\d0m)?\.\w+", after) and before[-1:] in "/_."
+        return "state" if last or before.endswith("refl_") or not re.fullmatch(r"[Bb]\d+", channels[0]) else "on a map"
+    if name == "suffix" and all(re.search(r"\d\d$", channel) for channel in channels):  # wells, fields
+        return None
+    return "state" if name in READY and name not in ("suffix", "stain") else "suggest"
 
 
 def _readings_by_folder(paths: list[str]) -> Iterator[Reading]:
@@ -120,7 +144,7 @@ def _readings_by_folder(paths: list[str]) -> Iterator[Reading]:
         names, plain = levels[level], "^" + "[^/]+/" * level + "(?P<channel>[^/]+)/"
         pattern, markers = "folder" if level == len(levels) - 1 else plain, level in marked
         if images := _usual_images(paths, pattern):
-            unexplained = markers or not _counted(paths) or (level in classes and len(classes) > 1)
+            unexplained = markers or not only_counted(paths) or (level in classes and len(classes) > 1)
         else:
             pattern = plain + "(?:.*(?P<ignore>(?i:(?P=channel))))?"  # as in dapi/cell7_dapi.tif
             images, unexplained = _usual_images(paths, pattern), markers
@@ -135,7 +159,7 @@ def _are_stains(names: set[str]) -> bool:
     return any(not all(stain in name.lower() for name in names) for stain in stains)
 
 
-def _counted(paths: list[str]) -> bool:
+def only_counted(paths: list[str]) -> bool:
     """Whether the files' names only count them, as img0 to img99 do, and so say nothing of where each was taken."""
     names = [re.fullmatch(r"(.*?)(\d+)(\D*)", name) for name in {path.rpartition("/")[2] for path in paths}]
     numbers = {int(name[2]) for name in names if name}

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from icvit.errors import require
-from icvit.packing.readers.base import Raster, Reader, Selection
+from icvit.packing.readers.base import CUT_SHORT, Raster, Reader, Selection
 
 MAPPED_BYTES = 2**24
 
@@ -38,7 +38,7 @@ def read_uncompressed(
     step = math.prod(shape[1:]) * dtype.itemsize  # bytes from one index of the first axis to the next
     first, rest = selection[0], selection[1:]
     count, start = first.stop - first.start, offset + first.start * step
-    require(start + count * step <= path.stat().st_size, "the file is cut short. Copy it again.")
+    require(start + count * step <= path.stat().st_size, CUT_SHORT)
     window = tuple(part.stop - part.start for part in selection)
     if window[1:] == shape[1:]:
         return np.fromfile(path, dtype, math.prod(window), offset=start).reshape(window)

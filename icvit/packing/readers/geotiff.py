@@ -2,18 +2,47 @@
 
 from importlib.util import find_spec
 from pathlib import Path
+from xml.etree import ElementTree
 
 from tifffile import TiffPage
 
 from icvit.packing.placement import Placement
 from icvit.packing.readers import gdal
 
+GDAL_METADATA, GDAL_NODATA = 42112, 42113
 PIXEL_SCALE, TIEPOINTS, MATRIX, KEYS, KEY_NUMBERS, KEY_TEXT = 33550, 33922, 34264, 34735, 34736, 34737
 MODEL, RASTER_TYPE, GEOGRAPHIC, PROJECTED, LINEAR_UNIT = 1024, 1025, 2048, 3072, 3076  # keys
 GEOGRAPHIC_MODEL, PIXEL_IS_POINT, USER_DEFINED = 2, 2, 32767
 LINEAR_UNITS = {9001: "m", 9002: "ft", 9003: "US survey foot"}
 
 _looked_up: dict[tuple[object, ...], Placement] = {}  # by the keys, which the files of a product share
+
+
+def nodata(page: TiffPage) -> float | None:
+    text = page.tags.valueof(GDAL_NODATA)  # tifffile's own `nodata` is 0 where there is none
+    text = text or next((item.text for item in _items(page) if item.get("name") == "_FillValue"), None)
+    return float(text.replace(",", ".")) if text else None
+
+
+def band_names(page: TiffPage) -> tuple[str, ...]:
+    names = _by_band(page, "description")
+    return tuple(names[band] for band in sorted(names))
+
+
+def scales(page: TiffPage) -> tuple[tuple[float, float], ...]:
+    scale, offset = _by_band(page, "scale"), _by_band(page, "offset")
+    bands = range(page.samplesperpixel if scale or offset else 0)
+    return tuple((float(scale.get(band, 1)), float(offset.get(band, 0))) for band in bands)
+
+
+def _by_band(page: TiffPage, role: str) -> dict[int, str]:
+    items = (item for item in _items(page) if item.get("role") == role and "sample" in item.attrib)
+    return {int(item.attrib["sample"]): item.text or "" for item in items}
+
+
+def _items(page: TiffPage) -> list[ElementTree.Element]:
+    text = page.tags.valueof(GDAL_METADATA)
+    return ElementTree.fromstring(text).findall("Item") if text else []
 
 
 def placement(page: TiffPage) -> Placement | None:

@@ -1,191 +1,116 @@
-"""TIFF in all its dialects: OME, ImageJ, GeoTIFF, BigTIFF."""
+"""TIFF in all its dialects: OME, ImageJ, Micro-Manager, GeoTIFF, and those of slide scanners."""
 
-import itertools
-import logging
 import re
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
-from xml.etree import ElementTree
 
 import numpy as np
 from tifffile import TiffFile, TiffPageSeries
 
 from icvit.errors import require
-from icvit.packing.placement import UNSTATED, Placement
-from icvit.packing.readers import geotiff
+from icvit.packing import left_out
+from icvit.packing.readers import geotiff, micromanager, ome, ome_sets, slides, tiff_tags
 from icvit.packing.readers.arrays import read_uncompressed
-from icvit.packing.readers.base import Raster, Reader, Selection, check_decodable
-
-GDAL_METADATA, GDAL_NODATA = 42112, 42113
-PREVIEWS = ("thumbnail", "label", "macro", "overview")  # what slide scanners add to a file
-LOST_PIXELS = re.compile(r"series|missing|corrupt|page offset|offset to first|failed to read|segments", re.IGNORECASE)
+from icvit.packing.readers.base import CUT_SHORT, Raster, Reader, Selection, check_decodable, part_name
+from icvit.packing.readers.tiff_pages import read_series, refusing_damage
 
 
 class Tiff(Reader):
     name = "TIFF"
-    suffixes, signatures = (".tif", ".tiff", ".btf", ".tf8"), (b"II", b"MM")
+    suffixes = (".tif", ".tiff", ".btf", ".tf8", ".stk", ".lsm", ".svs", ".ndpi", ".scn", ".qptiff")
+    signatures = ome_sets.TIFF_SIGNATURES
 
     @contextmanager
     def open(self, path: Path) -> Iterator[list[Raster]]:
         with ExitStack() as stack:
-            with _refusing_damage():
-                rasters = _rasters(stack.enter_context(TiffFile(path)))
+            with refusing_damage():
+                rasters = _rasters(path, stack.enter_context(TiffFile(path)))
             yield rasters
 
 
-def _rasters(file: TiffFile) -> list[Raster]:
+def _rasters(path: Path, file: TiffFile) -> list[Raster]:
+    require(file.pages, "it holds no image. Copy it again.")
+    if file.is_mmstack:
+        return micromanager.open_stack(path)
+    if not file.is_ome:
+        return _series(file, [])
+    described = ome.parse(file.ome_metadata or "")
+    images = [image for image in described.images if image.runs]
+    stopped_early = not file.is_imagej and sum(image.plane_count for image in images) > len(file.pages)
+    if described.is_set or stopped_early:
+        return ome_sets.open_member(path, ome_sets.metadata_of(path) or path)
+    return _series(file, images)
+
+
+def _series(file: TiffFile, described: list[ome.OmeImage]) -> list[Raster]:
     require(file.series, "it holds no image. Copy it again.")
-    images = [series for series in file.series if not _is_preview(series)] or file.series
-    rasters = [
-        replace(_raster(file, series), part=f"s{number}" if len(images) > 1 else "")
-        for number, series in enumerate(images)
-        if _begins_in(file, series)
-    ]
-    # Arrays appended one by one may be channels, slices or separate images: the user has to say which.
+    pictures = [series for series in file.series if not series.keyframe.is_mask] or file.series
+    kept = slides.specimens(file, pictures)
+    images = [series for series in kept if not series.keyframe.is_reduced] or kept
+    left_out.note({slides.PHOTOGRAPHS: len(pictures) - len(images)})
+    rasters = []
+    for number, series in enumerate(images):
+        if series.is_multifile and (first := series[0]) and first.parent.filehandle.path != file.filehandle.path:
+            left_out.note({"files of an image that begins in another file": 1})
+            continue
+        raster = replace(_raster(file, series), part=part_name(number, len(images)))
+        if series.kind == "ome" and len(described) == len(file.series):
+            image = described[file.series.index(series)]
+            raster = replace(raster, channels=image.channels, placement=image.placement)
+        for mask in file.series:
+            if mask.keyframe.is_mask and mask is not series and mask.shape == series.keyframe.shaped[2:4]:
+                raster = masked(raster, _raster(file, mask))
+        rasters.append(raster)
+    # Arrays appended one by one may be channels, slices or separate images: unless they say, the user has to.
     alike = len({(raster.shape, raster.dtype) for raster in rasters}) == 1
-    return [_stacked(rasters)] if len(rasters) > 1 and alike and _are_loose_planes(images) else rasters
+    if len(rasters) > 1 and alike and _are_loose_planes(images):
+        return [_stacked(rasters, "C" if tiff_tags.marker(images[0].keyframe) else "Q")]
+    return rasters
 
 
-@contextmanager
-def _refusing_damage() -> Iterator[None]:
-    """tifffile only logs missing pages, and goes on with fewer or with zeros."""
-    complaints = []
+def masked(raster: Raster, mask: Raster) -> Raster:
+    """`mask` is 0 where pixels are missing. It has one plane, or one for each band."""
+    sizes = dict(zip(raster.axes, raster.shape, strict=True))
+    fits = all(sizes.get(axis) == size for axis, size in zip(mask.axes, mask.shape, strict=True))
+    require(fits, "its mask has another size than it has. Save both again, or remove the mask.")
+    order = np.argsort([raster.axes.index(axis) for axis in mask.axes])
+    absent = [place for place, axis in enumerate(raster.axes) if axis not in mask.axes]
 
-    def collect(record: logging.LogRecord) -> bool:
-        complaints.append(record.getMessage())
-        return False
+    def valid(selection: Selection) -> np.ndarray:
+        window = mask.read(tuple(selection[raster.axes.index(axis)] for axis in mask.axes))
+        return np.expand_dims(window.transpose(order) != 0, absent)
 
-    logging.getLogger("tifffile").addFilter(collect)
-    try:
-        yield
-    finally:
-        logging.getLogger("tifffile").removeFilter(collect)
-    for complaint in complaints:
-        cause = complaint.rpartition("> ")[2]
-        harmless = "TiffTag" in complaint or not LOST_PIXELS.search(cause)
-        require(harmless, f"the file is damaged or incomplete ({cause}). Copy it again.")
-
-
-def _is_preview(series: TiffPageSeries) -> bool:
-    scanner_extra = series.kind not in ("ome", "shaped") and series.name.lower() in PREVIEWS
-    return scanner_extra or series.keyframe.is_reduced or series.keyframe.is_mask
+    return replace(raster, valid=valid)
 
 
 def _are_loose_planes(images: list[TiffPageSeries]) -> bool:
     return all(series.kind in ("shaped", "generic") and series.axes == "YX" for series in images)
 
 
-def _begins_in(file: TiffFile, series: TiffPageSeries) -> bool:
-    """Each file of a multi-file OME-TIFF describes the whole image, which must be packed only once."""
-    first = series[0] if series.is_multifile else None
-    return first is None or first.parent.filehandle.path == file.filehandle.path
-
-
 def _raster(file: TiffFile, series: TiffPageSeries) -> Raster:
-    page, nodata = series.keyframe, _nodata(series)
+    page, nodata = series.keyframe, geotiff.nodata(series.keyframe)
     if series.dataoffset is not None and not series.is_multifile:
-        require(series.dataoffset + series.nbytes <= file.filehandle.size, "the file is cut short. Copy it again.")
+        require(series.dataoffset + series.nbytes <= file.filehandle.size, CUT_SHORT)
         stored = series.dtype.newbyteorder(file.byteorder)
         read = partial(read_uncompressed, Path(file.filehandle.path), series.dataoffset, series.shape, stored)
     else:
         check_decodable(page.chunks, series.dtype)
-        read = partial(_read_pages, series, nodata)
-    names, placement = _channel_names(file, series), _placement(file, series)
-    return Raster(series.axes, series.shape, series.dtype, read, names, nodata, placement=placement)
+        read = partial(read_series, series, nodata)
+    axes = series.axes.replace("I", "C") if tiff_tags.marker(page) else series.axes
+    if series.kind in ("lsm", "ndtiff"):  # stage positions and a mosaic's tiles
+        axes = re.sub("[MPR]", "N", axes)
+    names, placement = tiff_tags.channel_names(file, series), tiff_tags.placement(file, series)
+    coding = tiff_tags.coding(file, page)
+    return Raster(axes, series.shape, series.dtype, read, names, nodata, placement=placement, coding=coding)
 
 
-def _placement(file: TiffFile, series: TiffPageSeries) -> Placement:
-    if series.kind == "ome":
-        images = ElementTree.fromstring(file.ome_metadata or "").findall("{*}Image/{*}Pixels")
-        if len(images) == len(file.series):
-            size = images[file.series.index(series)].get
-            return Placement.of_lengths(size("PhysicalSizeY"), size("PhysicalSizeX"), size("PhysicalSizeXUnit", "µm"))
-    if series.kind == "imagej" and all(resolution := series.keyframe.resolution):
-        return Placement.of_lengths(1 / resolution[1], 1 / resolution[0], (file.imagej_metadata or {}).get("unit"))
-    return geotiff.placement(series.keyframe) or UNSTATED
-
-
-def _stacked(planes: list[Raster]) -> Raster:
+def _stacked(planes: list[Raster], axis: str) -> Raster:
     def read(selection: Selection) -> np.ndarray:
         return np.stack([plane.read(selection[1:]) for plane in planes[selection[0]]])
 
-    return Raster("QYX", (len(planes), *planes[0].shape), planes[0].dtype, read, nodata=planes[0].nodata)
-
-
-def _nodata(series: TiffPageSeries) -> float | None:
-    text = series.keyframe.tags.valueof(GDAL_NODATA)  # tifffile's own `nodata` is 0 where there is none
-    return float(text.replace(",", ".")) if text else None
-
-
-def _channel_names(file: TiffFile, series: TiffPageSeries) -> tuple[str, ...]:
-    if series.kind == "ome":
-        images = ElementTree.fromstring(file.ome_metadata or "").findall("{*}Image/{*}Pixels")
-        if len(images) == len(file.series):
-            channels = images[file.series.index(series)].findall("{*}Channel")
-            return tuple(channel.get("Name") or channel.get("Fluor") or "" for channel in channels)
-    if series.kind == "imagej" and "C" in series.axes:
-        labels = (file.imagej_metadata or {}).get("Labels", [])[: series.sizes["channel"]]
-        # ImageJ also labels planes with their position or the file they came from, which names no channel.
-        return () if any(re.search(r"[czt]:\d|\.\w{3,4}$|\n", label) for label in labels) else tuple(labels)
-    if description := series.keyframe.tags.valueof(GDAL_METADATA):
-        items = ElementTree.fromstring(description).findall("Item[@role='description'][@sample]")
-        return tuple(item.text or "" for item in sorted(items, key=lambda item: int(item.attrib["sample"])))
-    return ()
-
-
-@_refusing_damage()
-def _read_pages(series: TiffPageSeries, nodata: float | None, selection: Selection) -> np.ndarray:
-    """A window of a compressed or scattered series. Only the strips or tiles that it touches are decoded."""
-    page_shape = series.keyframe.shaped  # (separate samples, depth, height, width, interleaved samples)
-    axes = [(size, part) for size, part in zip(series.shape, selection, strict=True) if size > 1]
-    within = [axes.pop() if size > 1 else (1, slice(0, 1)) for size in reversed(page_shape)][::-1]
-    require(tuple(size for size, _ in within) == page_shape, "its pages do not fit its stated shape. Save it again.")
-    numbers = np.arange(len(series)).reshape([size for size, _ in axes])[tuple(part for _, part in axes)]
-    window = tuple(part for _, part in within)
-    pixels = np.empty((numbers.size, *(part.stop - part.start for part in window)), series.dtype)
-    for target, number in zip(pixels, numbers.flat, strict=True):
-        _read_page(series[int(number)], window, nodata, target)
-    return pixels.reshape([part.stop - part.start for part in selection])
-
-
-def _read_page(page: Any, window: Selection, nodata: float | None, target: np.ndarray) -> None:
-    require(page is not None, "some of its planes are missing. Copy it again, with any files that belong to it.")
-    key = page.keyframe
-    block = (
-        (1, key.tiledepth, key.tilelength, key.tilewidth) if key.is_tiled else (1, 1, key.rowsperstrip, key.imagewidth)
-    )
-    grid = [-(-size // step) for size, step in zip(key.shaped, block, strict=False)]
-    touched = [range(part.start // step, -(-part.stop // step)) for part, step in zip(window, block, strict=False)]
-    for cell in itertools.product(*touched):
-        corner = [index * step for index, step in zip(cell, block, strict=True)]
-        inside = [
-            slice(max(part.start, at), min(part.stop, at + step))
-            for part, at, step in zip(window, corner, block, strict=False)
-        ]
-        place = tuple(_shifted(part, whole.start) for part, whole in zip(inside, window, strict=False))
-        segment = _decode_segment(page, int(np.ravel_multi_index(cell, grid)))
-        if segment is None:  # sparse files leave out blocks that hold no data
-            target[place] = nodata or 0
-        else:
-            target[place] = segment[None][*map(_shifted, inside, corner), window[-1]]
-
-
-def _shifted(part: slice, origin: int) -> slice:
-    return slice(part.start - origin, part.stop - origin)
-
-
-def _decode_segment(page: Any, number: int) -> np.ndarray | None:
-    """(depth, height, width, samples) of one strip or tile."""
-    offset, size, handle = page.dataoffsets[number], page.databytecounts[number], page.parent.filehandle
-    if size == 0:
-        require(offset == 0, "one of its strips or tiles is empty. Copy it again.")
-        return None
-    require(offset + size <= handle.size, "the file is cut short. Copy it again.")
-    with nullcontext(handle) if not handle.closed else Path(handle.path).open("rb") as file:  # of a multi-file image
-        file.seek(offset)
-        data = file.read(size)
-    return page.keyframe.decode(data, number, jpegtables=page.jpegtables, jpegheader=page.keyframe.jpegheader)[0]
+    first, names = planes[0], tuple(name for plane in planes for name in plane.channels)
+    require(all(plane.coding == first.coding for plane in planes), "its pages code their values in different ways.")
+    return replace(first, axes=f"{axis}YX", shape=(len(planes), *first.shape), read=read, channels=names, part="")
