@@ -4,10 +4,12 @@ from typing import Any
 
 import click
 
+from icvit.console import stdout
+
 
 @click.command()
 @click.argument("source")
-@click.option("--out", required=True, metavar="DIR", help="The shard folder to write.")
+@click.option("--out", metavar="DIR", help="The shard folder to write.")
 @click.option(
     "--format",
     type=click.Choice(["chammi", "chammi75", "jumpcp", "so2sat", "hpa", "webdataset"], case_sensitive=False),
@@ -47,7 +49,8 @@ import click
 @click.option("--overwrite", is_flag=True, help="Replace the set in DIR.")
 @click.option("--skip-bad", is_flag=True, help="Leave out unreadable and mismatched images; list them in skipped.csv.")
 @click.option("--workers", type=click.IntRange(min=0), metavar="N", help="Processes.  [default: one a core, up to 16]")
-def shards(source: str, out: str, **options: Any) -> None:
+@click.option("--dry-run", is_flag=True, help="Show how the images would be read, and write nothing.")
+def shards(source: str, out: str | None, **options: Any) -> None:
     """Pack an image, a folder, a CSV manifest or a benchmark into shards.
 
     In a folder, subfolders are labels and train, val and test folders are splits. A manifest has the column `path`,
@@ -62,7 +65,10 @@ def shards(source: str, out: str, **options: Any) -> None:
     """
     from icvit.commands.shards import shards
 
-    shards(source, out, **options)
+    if isinstance(report := shards(source, out, **options), dict):
+        from icvit.commands.preview_shards import print_preview
+
+        print_preview(report, stdout)
 
 
 COMMANDS: list[click.Command] = [shards]

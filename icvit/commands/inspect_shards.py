@@ -74,7 +74,7 @@ def _describe(source: Source) -> dict[str, Any]:
         "shards": len(manifest.shards),
         "bytes": sum(shard.bytes for shard in manifest.shards),
         "splits": {split: source.count(split) for split in SPLITS if source.count(split)},
-        "classes": _classes(table),
+        "classes": count_classes(table),
         "unlabelled": table["label"].null_count,
         "target": _target(source, table),
         "channels": [asdict(channel) | share for channel, share in zip(manifest.channels, shares, strict=True)],
@@ -106,7 +106,7 @@ def _target(source: Source, table: pa.Table) -> dict[str, Any] | None:
     return {"kind": target.kind, "column": target.column, **numbers, "missing": table["target"].null_count}
 
 
-def _classes(table: pa.Table) -> dict[str, dict[str, int]]:
+def count_classes(table: pa.Table) -> dict[str, dict[str, int]]:
     """Samples by class and split. One with several labels counts for each."""
     counts: dict[str, Counter[str]] = defaultdict(Counter)
     for row in table.group_by(["label", "split"]).aggregate([([], "count_all")]).to_pylist():
@@ -180,7 +180,7 @@ def print_shards(report: dict[str, Any]) -> None:
             f"{source['name']}: {source['samples']:,} samples, {size} px, {source['dtype']}, {megabytes:,.1f} MB"
         )
         stdout.print(*_placement_lines(source), "", sep="\n", soft_wrap=True)
-        stdout.print(_channel_table(source), "", _class_table(source), "")
+        stdout.print(_channel_table(source), "", class_table(source, "(all samples)"), "")
         if source["target"]:
             stdout.print(_target_table(source["target"]), "")
         for warning in source["warnings"]:
@@ -211,13 +211,13 @@ def _channel_table(source: dict[str, Any]) -> Table:
     return table
 
 
-def _class_table(source: dict[str, Any]) -> Table:
+def class_table(source: dict[str, Any], total: str) -> Table:
     table = _table("class", *source["splits"])
     rows = list(source["classes"].items())
-    for label, counts in [*rows[:MOST_LISTED], ("(all samples)", source["splits"])]:
+    for label, counts in [*rows[:MOST_LISTED], (total, source["splits"])]:
         table.add_row(label, *(f"{counts.get(split, 0):,}" for split in source["splits"]))
     if len(rows) > MOST_LISTED:
-        table.caption = f"--json lists all {len(rows):,} classes"
+        table.caption = f"{MOST_LISTED} of {len(rows):,} classes"
     return table
 
 

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from filelock import FileLock, Timeout
 
@@ -21,12 +22,12 @@ from icvit.packing.options import SPLITS, Options, parse_channels, parse_ignore,
 from icvit.packing.ownership import STAGING, own_files
 from icvit.packing.pack import pack
 
-ALWAYS = ("source", "out", "format", "seed", "overwrite", "workers")  # the options that every format takes
+ALWAYS = ("source", "out", "format", "seed", "overwrite", "workers", "dry_run")  # the options that every format takes
 
 
 def shards(
     source: str | Path,
-    out: str | Path,
+    out: str | Path | None = None,
     *,
     format: str | None = None,
     channels: str | Sequence[str] | None = None,
@@ -54,15 +55,18 @@ def shards(
     overwrite: bool = False,
     skip_bad: bool = False,
     workers: int | None = None,
-) -> Source | list[Source]:
+    dry_run: bool = False,
+) -> Source | list[Source] | dict[str, Any]:
     """Pack an image, a folder or a table into the shard folder `out`. The options are those of `icvit shards`.
 
-    The formats chammi and chammi75 give a list of sources, each in a folder of its own within `out`.
+    The formats chammi and chammi75 give a list of sources, each in a folder of its own within `out`. A dry run
+    writes nothing, and gives what it found as `{"sources": [...]}`.
     """
     given = [option for option, value in locals().items() if value is not None and value is not False]
-    source, out = Path(source).expanduser(), Path(out).expanduser()
+    source, out = Path(source).expanduser(), None if out is None else Path(out).expanduser()
+    require(out or dry_run, "Name the shard folder to write, with --out.")
     require(not (append and overwrite), "--append keeps a set and --overwrite replaces it. Give one of them.")
-    require(not out.is_file(), f"--out {out} is a file. Name a folder.")
+    require(not (out and out.is_file()), f"--out {out} is a file. Name a folder.")
     options = Options(
         channels=parse_channels(channels),
         axes=axes.upper() if axes else None,
@@ -81,39 +85,56 @@ def shards(
         as_stored=as_stored,
     )
 
-    def pack_into(folder: Path, entries: list[Entry]) -> Source:
-        kept = not overwrite and folder / MANIFEST in own_files(folder)
-        kept_name = Source(str(folder)).name if kept else folder.resolve().name
-        modes = {"append": append, "overwrite": overwrite, "skip_bad": skip_bad, "by_wells": group is None}
-        modes["published"] = format is not None and "split" not in FORMATS[format].options
-        modes["classes"] = classes or format is not None
-        with _alone_in(folder):
-            own = _with_default_split(options, format, entries)
-            packed = pack(entries, folder, name or kept_name, own, **modes, workers=workers)
-        counts = ", ".join(f"{packed.count(split):,} {split}" for split in SPLITS if packed.count(split))
-        say(f"{folder} holds {counts} samples with the channels {', '.join(packed.channel_names)}.")
-        if packed.manifest.target:
-            say(f"Its target is {packed.manifest.target}.")
-        return packed
+    common = {"append": append, "overwrite": overwrite, "by_wells": group is None, "classes": classes or bool(format)}
 
-    if format is None:
-        entries = list_source(source, pattern, centres=crop is not None and not objects, remap=remap)
-        if join:
-            entries = plate_maps.join(entries, Path(join).expanduser(), skip_bad)
-        entries = grouped(entries, group)
+    def finished(entries: list[Entry]) -> list[Entry]:
         if objects:
-            entries = list_objects(entries, options, source, remap, workers)
-        return pack_into(out, with_targets(entries, options, source, remap))
-    sources = []
-    for part, entries in _list_format(format, source, given):
-        if not part:
-            return pack_into(out, grouped(entries, group))
-        require(not (out / MANIFEST).exists(), f"{out} holds another set. Choose another --out.")
-        if not (out / part / MANIFEST).exists():  # the sources packed so far must not pass for all of them
+            entries = list_objects(entries, options, source, remap, 0 if dry_run else workers)
+        return with_targets(entries, options, source, remap)
+
+    def listings() -> Iterator[tuple[str, list[Entry], Options]]:
+        """Each source's folder within `out`, its entries before they are `finished`, and its options."""
+        if format is None:
+            entries = list_source(source, pattern, centres=crop is not None and not objects, remap=remap)
+            entries = plate_maps.join(entries, Path(join).expanduser(), skip_bad) if join else entries
+            yield "", grouped(entries, group), options
+        for part, entries in _list_format(format, source, given) if format else ():
+            require(not (part and out and (out / MANIFEST).exists()), f"{out} holds another set. Choose another --out.")
+            yield part, grouped(entries, group), _with_default_split(options, format, entries)
+
+    if dry_run:
+        from icvit.commands.preview_shards import preview
+
+        listed = ((part, entries if objects else finished(entries), own) for part, entries, own in listings())
+        expand = finished if objects else None
+        return {
+            "sources": [preview(entries, out and out / part, own, expand, **common) for part, entries, own in listed]
+        }
+    assert out
+    sources, published = [], format is not None and "split" not in FORMATS[format].options
+    for part, entries, own in listings():
+        if part and not (out / part / MANIFEST).exists():  # the sources packed so far must not pass for all of them
             (out / STAGING).mkdir(parents=True, exist_ok=True)
-        sources.append(pack_into(out / part, grouped(entries, group)))
+        modes = common | {"skip_bad": skip_bad, "published": published}
+        sources.append(_pack_into(out / part, finished(entries), name, own, modes, workers))
+        if not part:
+            return sources[0]
     shutil.rmtree(out / STAGING, ignore_errors=True)
     return sources
+
+
+def _pack_into(
+    folder: Path, entries: list[Entry], name: str | None, options: Options, modes: dict[str, bool], workers: int | None
+) -> Source:
+    kept = not modes["overwrite"] and folder / MANIFEST in own_files(folder)
+    kept_name = Source(str(folder)).name if kept else folder.resolve().name
+    with _alone_in(folder):
+        packed = pack(entries, folder, name or kept_name, options, **modes, workers=workers)
+    counts = ", ".join(f"{packed.count(split):,} {split}" for split in SPLITS if packed.count(split))
+    say(f"{folder} holds {counts} samples with the channels {', '.join(packed.channel_names)}.")
+    if packed.manifest.target:
+        say(f"Its target is {packed.manifest.target}.")
+    return packed
 
 
 def _list_format(format: str, source: Path, given: list[str]) -> Iterable[tuple[str, list[Entry]]]:

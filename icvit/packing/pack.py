@@ -5,7 +5,7 @@ import io
 import itertools
 import shutil
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -31,7 +31,7 @@ from icvit.packing.listings.spellings import check_one_spelling
 from icvit.packing.listings.target_column import check_labels_are_classes
 from icvit.packing.options import SPLITS, Options
 from icvit.packing.ownership import SKIPPED, STAGING, announce, own_files
-from icvit.packing.parallel import in_parallel
+from icvit.packing.parallel import in_parallel, on_the_cluster
 from icvit.packing.plan import Plan, plan_samples, plan_shards
 from icvit.packing.record import Record, record_path
 from icvit.packing.splits import Splits
@@ -39,6 +39,7 @@ from icvit.packing.survey import Survey, common_layout, survey
 from icvit.packing.writer import Receipt, ShardPlan, earlier_receipt, shard_files, write_shard
 
 PROBLEMS_SHOWN = 20
+STAMPS_PER_TASK = 2048
 WRITTEN = pa.schema({"row": pa.int64(), "id": pa.string(), "split": pa.string(), "pixels": pa.uint64()})
 
 
@@ -63,26 +64,16 @@ def pack(
     With `classes`, labels are taken as classes whatever they look like. `as_released` stores planes as the first
     release did, in a member each and with its compression, which gives them its fingerprint.
     """
-    stamps, own = _stamps(entries), own_files(out)
-    _require_free(out / MANIFEST, own)
-    record = Record(options) if overwrite else _existing_record(out, options, own)
-    new = _not_yet_packed(entries, stamps, record, out, append)
+    own = own_files(out)
+    record, new, stamps = still_to_pack(entries, out, options, append, overwrite)
     if not new:
         if Source(str(out)).name != name:
             _write_manifest(out, name, record)
         say(f"{out} is up to date.")
         return Source(str(out))
     packed = Source(str(out)).identified_table(thorough=True) if record.shards else None
-    if not (classes or record.shards):
-        check_labels_are_classes(entry.label for entry in new)
-    check_one_spelling((entry.label for entry in new), packed["label"].unique().to_pylist() if packed else ())
-    found = survey(new, options, workers)
-    record.layout = record.layout or common_layout(new, found, options)
-    record.target_kind = _target_kind(new, record)
-    if record.target_kind == "raster":
-        new = with_raster_faults(new, found, options, workers)
-        if not (classes or options.binary):
-            check_not_instances(new, options)
+    check_labels(new, packed, classes)
+    new, found = examine(new, record, classes, workers)
     stage = _Stage(out, own, record, found, stamps, workers, as_released)
     plan, receipts = stage.write_apart(Splits(new, found.files, packed, options, by_wells), skip_bad, published)
     if plan.problems and not (skip_bad and (record.shards or any(receipt.shard for receipt in receipts))):
@@ -101,6 +92,40 @@ def pack(
         check_class_count(target.values, options)
     _publish(out, name, record, receipts, own)
     return Source(str(out))
+
+
+def still_to_pack(
+    entries: Sequence[Entry], out: Path, options: Options, append: bool, overwrite: bool
+) -> tuple[Record, list[Entry], dict[str, str]]:
+    """The record to add to, the entries that `out` lacks, and the stamps of all."""
+    stamps, own = _stamps(entries), own_files(out)
+    _require_free(out / MANIFEST, own)
+    record = Record(options) if overwrite else _existing_record(out, options, own)
+    return record, _not_yet_packed(entries, stamps, record, out, append), stamps
+
+
+def check_labels(entries: Sequence[Entry], packed: pa.Table | None, classes: bool) -> None:
+    if not (classes or packed):
+        check_labels_are_classes(entry.label for entry in entries)
+    check_one_spelling((entry.label for entry in entries), packed["label"].unique().to_pylist() if packed else ())
+
+
+def examine(
+    entries: list[Entry], record: Record, classes: bool, workers: int | None, by_content: bool = True
+) -> tuple[list[Entry], Survey]:
+    """Read the headers, and settle in `record` what the set holds. The entries come back with their rasters' faults.
+
+    `by_content` lets the crops of two copies of a file be known as such, which takes reading all of it.
+    """
+    options = record.options
+    found = survey(entries, options if by_content else replace(options, crop=None, objects=None, blank=None), workers)
+    record.layout = record.layout or common_layout(entries, found, options)
+    record.target_kind = _target_kind(entries, record)
+    if record.target_kind == "raster":
+        entries = with_raster_faults(entries, found, options, workers)
+        if not (classes or options.binary):
+            check_not_instances(entries, options)
+    return entries, found
 
 
 @dataclass
@@ -182,10 +207,15 @@ class _Stage:
 
 def _stamps(entries: Sequence[Entry]) -> dict[str, str]:
     stamps = {}
-    for entry in entries:
+    tasks = [entries[start : start + STAMPS_PER_TASK] for start in range(0, len(entries), STAMPS_PER_TASK)]
+    for entry, stamp in zip(entries, itertools.chain.from_iterable(on_the_cluster(_stamp_each, tasks)), strict=True):
         require(entry.id not in stamps, f"{entry.id} is listed twice. Keep one row, and join several labels with ';'.")
-        stamps[entry.id] = entry.stamp()
+        stamps[entry.id] = stamp
     return stamps
+
+
+def _stamp_each(entries: Sequence[Entry]) -> list[str]:
+    return [entry.stamp() for entry in entries]
 
 
 def _target_kind(entries: Sequence[Entry], record: Record) -> TargetKind | None:

@@ -90,11 +90,11 @@ def survey(entries: Sequence[Entry], options: Options, workers: int | None) -> S
             found.files.update(part.files)
             found.left_out.update(part.left_out)
             advance(len(part.headers) + len(part.failures))
-    _keep_each_image_once(found, images)
+    keep_each_image_once(found, images)
     return found
 
 
-def _keep_each_image_once(found: Survey, images: Sequence[Origins]) -> None:
+def keep_each_image_once(found: Survey, images: Sequence[Origins]) -> None:
     """Any file of a set stands for its image, unless the first file or an earlier one is listed too."""
     later = {
         origins: first for origins, headers in found.headers.items() if headers and (first := headers[0].begins_in)
