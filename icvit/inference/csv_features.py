@@ -26,7 +26,7 @@ def read_csv(path: Path, prefix: str) -> pa.Table:
         table = arrow_csv.read_csv(
             path,
             arrow_csv.ReadOptions(skip_rows=skipped + 1, column_names=names, block_size=BLOCK_BYTES),
-            arrow_csv.ParseOptions(delimiter=delimiter, newlines_in_values=True),
+            arrow_csv.ParseOptions(delimiter=delimiter, newlines_in_values=True, invalid_row_handler=_skip_blank),
             arrow_csv.ConvertOptions(column_types={name: pa.string() for name in names if _starts(name, prefix)}),
         )
     except (pa.ArrowException, OSError) as error:
@@ -41,6 +41,10 @@ def read_csv(path: Path, prefix: str) -> pa.Table:
     return pa.table(columns, names)
 
 
+def _skip_blank(row: arrow_csv.InvalidRow) -> str:
+    return "error" if row.text.strip() else "skip"
+
+
 def _starts(name: str, prefix: str) -> bool:
     return name.lower().startswith(prefix.lower())
 
@@ -50,6 +54,7 @@ def _numbers(column: pa.ChunkedArray, where: str) -> pa.ChunkedArray:
     if not pa.types.is_string(column.type):
         return column
     text = pc.replace_substring(pc.utf8_trim_whitespace(column), "\N{MINUS SIGN}", "-")
+    text = pc.replace_substring_regex(text, r"\pZ(\d{3})\b", r"\1")  # thousands set apart by spaces
     commas = text.filter(pc.match_substring_regex(text, r"^[+-]?[\d.]+,\d[\d.,eE+-]*$")).to_pylist()
     if commas:
         grouped = all(re.fullmatch(r"[+-]?[1-9]\d{0,2}(,\d{3})+(\.\d*)?", cell) for cell in commas)

@@ -32,21 +32,25 @@ class FeatureTable:
             held = read_csv(path, PREFIX) if {".csv", ".tsv", ".txt"} & {*map(str.lower, path.suffixes[-2:])} else None
         try:
             self.file = pq.ParquetFile(path if held is None else _as_parquet(held))
-        except pa.ArrowException as error:
+        except (pa.ArrowException, TypeError) as error:
+            if held is not None:
+                raise UserError(f"{path} is no data frame with one type in each column ({error}).") from error
             raise UserError(f"{path} is not a Parquet table ({error}). Name a .parquet or a .csv file.") from error
         self.path, self.rows, self.schema = path, self.file.metadata.num_rows, self.file.schema_arrow
         fields = [field for field in self.schema if not (field.name.startswith("__") or pa.types.is_nested(field.type))]
         require(len({field.name for field in fields}) == len(fields), f"{path} repeats a column's name. Rename one.")
         # Where no column is marked as metadata, whole numbers are far more often sites and plates than measurements.
-        marked = any(field.name.startswith(PREFIX) for field in fields)
-        self.features: list[str] = []
-        self.metadata: list[str] = []
-        for field in fields:
-            numeric = pa.types.is_floating(field.type) or (marked and pa.types.is_integer(field.type))
-            described = field.name.lower().startswith(PREFIX.lower()) or field.name in ROW_NUMBERS
-            (self.features if numeric and not described else self.metadata).append(field.name)
-        require(self.features, f"{path} has no features: numeric columns whose names do not start with {PREFIX}.")
+        marked = {field.name for field in fields if field.name.lower().startswith(PREFIX.lower())}
+        types = {field.name: field.type for field in fields if not (field.name in marked or field.name in ROW_NUMBERS)}
+        numbers = [
+            name for name, kind in types.items() if pa.types.is_floating(kind) or (marked and pa.types.is_integer(kind))
+        ]
+        # Beside measurements, true and false mark controls and flaws. Alone, they are a one-hot code.
+        self.features: list[str] = numbers or [name for name, kind in types.items() if pa.types.is_boolean(kind)]
+        chosen = set(self.features)
+        self.metadata: list[str] = [field.name for field in fields if field.name not in chosen]
         require(self.rows, f"{path} has no rows. Embed some images first.")
+        require(self.features, f"{path} has no features: numeric columns whose names do not start with {PREFIX}.")
 
     def record(self, key: bytes) -> dict[str, Any]:
         """What icvit noted under `key` when it wrote the table, if it did."""

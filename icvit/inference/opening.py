@@ -66,6 +66,12 @@ class NamedEncoder:
             return
         on_hub = self.address.startswith("hf:")
         place = huggingface.download(self.address) if on_hub else place
+        require(
+            place.exists(),
+            f"{place} does not exist. Give a run, an export, a checkpoint file, hf:owner/name, timm:NAME, intensity or "
+            "random.",
+        )
+        require(place.suffix not in (".parquet", ".csv"), f"{place} is a table. Give it to `icvit eval --features`.")
         if library := huggingface.library_of(place):
             name = self.address.removeprefix("hf:") if on_hub else str(place)
             prefix = ("hf-hub:" if on_hub else "local-dir:") if library == "timm" else ""

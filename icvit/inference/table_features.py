@@ -5,12 +5,13 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 import pyarrow.compute as pc
 import torch
 from torch import Tensor
 
 from icvit.console import say_once
-from icvit.data.groups import find_column
+from icvit.data.groups import find_column, user_columns
 from icvit.data.shards import Source, concatenated
 from icvit.errors import UserError, listed, require
 from icvit.inference.config import EmbedConfig, FeatureConfig
@@ -19,7 +20,11 @@ from icvit.inference.features import FeatureSource
 
 ID = f"{PREFIX}id"
 # These tell a row's class or its place in the table, and nothing about its image.
-BOOKKEEPING = re.compile(r"label|split|group|fold|id|index|level_\d+|unnamed: \d+|(.*_)?number_object_number", re.I)
+BOOKKEEPING = re.compile(
+    r"label|split|group|fold|id|index|level_\d+|unnamed: \d+"
+    r"|.*((image|table|object_?|group_)number|group_(index|length)|executiontime_|moduleerror_).*|(.*_)?parent_.*",
+    re.I,
+)
 
 
 class TableFeatures(FeatureSource):
@@ -39,8 +44,7 @@ class TableFeatures(FeatureSource):
         counts = pc.value_counts(self.ids.filter(pc.not_equal(self.ids, "")))
         repeated = counts.field("values").filter(pc.greater(counts.field("counts"), 1)).to_pylist()
         require(not repeated, f"{path} repeats {len(repeated):,} ids: {listed(repeated)}. Keep one row for each.")
-        scored = {find_column(label, table.features) for label in labels}
-        self.names = [name for name in table.features if not (BOOKKEEPING.fullmatch(name) or name in scored)]
+        self.names = _measurements(table, source, labels)
         require(self.names, f"{path} has no features beside {listed(table.features)}.")
         unused = [name for name in table.schema.names if not name.lower().startswith((PREFIX.lower(), "__"))]
         if unused := sorted(set(unused) - set(self.names) - {column}):
@@ -89,3 +93,21 @@ class TableFeatures(FeatureSource):
                 f"{path}: left out {len(left_out):,} columns that are not finite in every row: {listed(left_out)}."
             )
         return features[:, :done]
+
+
+def _measurements(table: FeatureTable, source: Source, labels: Sequence[str]) -> list[str]:
+    """Without the columns that could give a row's class away, whatever its image shows."""
+    targets = [*labels, *([source.manifest.target.column] if source.manifest.target else [])]
+    scored = {find_column(name, table.features) for name in targets}
+    packed = {find_column(name, table.features) for name in user_columns(source.table()) if name != "area"}
+
+    def is_measured(name: str) -> bool:
+        if name in scored or BOOKKEEPING.fullmatch(name):
+            return False
+        if name not in packed and not pa.types.is_integer(table.schema.field(name).type):
+            return True
+        values = table.column(name).drop_null().unique().to_numpy()
+        counts_rows = len(values) == table.rows and values.min() in (0, 1) and np.ptp(values) == table.rows - 1
+        return not (counts_rows or (name in packed and len(values) <= table.rows / 2))  # a plate, a site or a dose
+
+    return list(filter(is_measured, table.features))

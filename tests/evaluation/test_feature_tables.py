@@ -8,6 +8,9 @@ import pytest
 from support import pack_arrays
 
 import icvit
+from icvit.inference.config import EmbedConfig
+from icvit.inference.feature_tables import FeatureTable
+from icvit.inference.table_features import TableFeatures
 
 ROWS, CLASSES = 600, 4
 LABELS = np.random.default_rng(0).integers(CLASSES, size=ROWS)
@@ -40,6 +43,38 @@ def test_one_hot_scores_all_and_noise_scores_chance(protocol, source, tmp_path):
     assert noise["interval"][0] < 1 / CLASSES < noise["interval"][1]
 
 
+def test_a_one_hot_code_of_true_and_false_scores_all(source):
+    assert accuracy(source, frame(pd.get_dummies(LABELS))) == 1
+
+
+def test_columns_that_tell_a_rows_place_or_plate_are_no_features(source, capsys):
+    """Tables are often sorted by class, so a row's number gives it away."""
+    place = LABELS.argsort().argsort()
+    telling = {"X": place + 1, "Group_Index": place // 2, "Cells_Parent_Nuclei": LABELS, "Site": np.arange(ROWS) % 2}
+    table = frame(np.random.default_rng(5).integers(900, size=(ROWS, 2))).sort_index().assign(**telling)
+    (result,) = icvit.evaluate("knn", features=table, data=source)
+    assert result["feature_width"] == 2 and result["accuracy"] < 0.35
+    assert "'Cells_Parent_Nuclei', 'Group_Index', 'Site', 'X'" in capsys.readouterr().err
+
+
+def test_measurements_that_the_manifest_has_too_are_features_and_its_target_is_none(tmp_path):
+    sizes, images = np.arange(40) * 1.5, np.arange(160, dtype=np.uint16).reshape(40, 1, 2, 2)
+    pack_arrays(tmp_path / "plain", images, size=sizes, weight=sizes + 0.1, dose=sizes // 30 / 10)
+    packed = icvit.shards(tmp_path / "plain-raw/manifest.csv", tmp_path / "cells", axes="CYX", target="weight")
+    table = pd.read_csv(tmp_path / "plain-raw/manifest.csv").rename(columns={"path": "Metadata_id"})
+    assert TableFeatures(FeatureTable(tmp_path, table), packed, EmbedConfig(), "cpu", []).names == ["size"]
+
+
+def test_what_is_no_table_or_no_weights_is_named(source, tmp_path):
+    for table in (np.eye(3), frame(LABELS).assign(note=["a", 1] * 300)):
+        with pytest.raises(icvit.UserError, match="table 1 is no data frame"):
+            accuracy(source, table)
+    frame(LABELS).to_csv(tmp_path / "a.csv")
+    for weights, remedy in ((tmp_path / "a.csv", "--features"), ("resnet18", "timm:NAME, intensity")):
+        with pytest.raises(icvit.UserError, match=remedy):
+            icvit.evaluate("knn", weights=weights, data=source)
+
+
 def test_neither_scales_nor_offsets_nor_few_columns_sink_knn(source):
     rng = np.random.default_rng(2)
     signal = LABELS + rng.normal(0, 0.05, ROWS)
@@ -54,14 +89,17 @@ def test_neither_scales_nor_offsets_nor_few_columns_sink_knn(source):
         lambda table: ("Exported today\r\n\r\n" + table.to_csv(sep="\t", lineterminator="\r\n")).encode(),
         lambda table: (table[:250].to_csv(index=False) + table[250:].to_csv(index=False)).encode(),
         lambda table: table.rename(columns={"Metadata_id": "metadata_ID"}).to_csv(quoting=1).encode(),
+        lambda table: (table.assign(f3=table["f3"].map("{:,}".format).str.replace(",", " ")).to_csv() + " \n").encode(),
     ],
 )
 def test_a_csv_as_people_save_it_scores_as_the_data_frame(save, source, tmp_path):
     table = frame(np.random.default_rng(3).normal(LABELS[:, None], 2, (ROWS, 3)).round(5))
+    table["f3"] = (1e6 * (table["f0"] + table["f1"])).astype(int)
     (tmp_path / "a.csv").write_bytes(save(table))
     (tmp_path / "a.csv.gz").write_bytes(gzip.compress(save(table)))
     results = icvit.evaluate("knn", features=[table, tmp_path / "a.csv", tmp_path / "a.csv.gz"], data=source)
     assert results[0]["confusion"] == results[1]["confusion"] == results[2]["confusion"]
+    assert [result["feature_width"] for result in results] == [4] * 3
 
 
 def test_columns_that_are_not_finite_or_no_measurements_are_named_and_left_out(source, tmp_path, capsys):

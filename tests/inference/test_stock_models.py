@@ -14,6 +14,7 @@ from support import DEVICES, pack_arrays, pack_stripes
 
 import icvit
 from icvit.exporting.parts import record_in
+from icvit.weights.foreign.huggingface import library_of
 
 MEAN, STD = (0.3, 0.5, 0.6), (0.2, 0.25, 0.4)
 PHOTOS = np.random.default_rng(0).integers(0, 256, (6, 3, 64, 64), dtype=np.uint8)
@@ -159,6 +160,12 @@ def test_code_beside_a_model_never_runs(photos, tmp_path):
     with pytest.raises(icvit.UserError, match="never runs code"):
         embedded(folder, photos, tmp_path / "unknown.parquet")
     assert not (tmp_path / "ran").exists()
+
+
+def test_a_sharded_vit_of_the_hub_is_left_to_transformers(tmp_path):
+    """Only its config has been fetched by then."""
+    transformers.Dinov2Config(**VIT).save_pretrained(tmp_path)
+    assert library_of(tmp_path) == "transformers"
 
 
 def test_a_model_that_lacks_tensors_is_refused(photos, tmp_path):

@@ -72,7 +72,8 @@ def library_of(place: Path) -> str | None:
     if "model_type" not in config:
         return "timm" if "architecture" in config else None
     plain = config["model_type"] in POSITION_RESIZE and config.get("hidden_act", "gelu") == "gelu"
-    return None if plain and not any(place.glob("*.index.json")) else "transformers"
+    in_one_file = any((place / name).is_file() for name in TENSOR_FILES)  # of a sharded model, `download` gets none
+    return None if plain and in_one_file else "transformers"
 
 
 def colour_kernel(folder: Path) -> torch.Tensor | None:
