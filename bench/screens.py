@@ -94,7 +94,7 @@ def explorer(scratch, count=100_000):
 
 
 def in_chromium(file):
-    """Seconds until the page has answered. Without a GPU, WebGL is drawn in software."""
+    """Seconds until the page has answered."""
     if not (program := shutil.which("chromium")):
         return {}
     from playwright.sync_api import sync_playwright
@@ -112,7 +112,10 @@ def in_chromium(file):
         spots = [(450 + 30 * n, 250 + 20 * n) for n in range(9)]
         hovers = [seconds(lambda spot=spot: page.mouse.move(*spot)) for spot in spots]
         clicks = [seconds(lambda spot=spot: page.mouse.click(*spot)) for spot in spots]
-    return {"load": load, "colour": statistics.median(colours), "hover": max(hovers), "click": max(clicks)}
+        page.mouse.down()
+        drags = [seconds(lambda spot=spot: page.mouse.move(*spot)) for spot in spots]
+    each = {"colour": colours, "hover": hovers, "click": clicks, "drag": drags}
+    return {"load": load} | {name: statistics.median(times) for name, times in each.items()}
 
 
 BENCHMARKS = {"profiles": profiles, "packing-objects": objects, "explorer": explorer}

@@ -1,9 +1,12 @@
 import csv
+import io
+import re
 import shutil
 
 import numpy as np
 import pandas as pd
 import pytest
+from PIL import Image
 from screens import SCORED, features_of, screen, write_table
 from sklearn.metrics.pairwise import cosine_similarity
 from sklearn.preprocessing import scale
@@ -48,7 +51,7 @@ def visit(browser):
 
     def visit(file):
         page = browser.new_page(viewport={"width": 1400, "height": 900})
-        page.on("console", lambda message: "GL Driver" in message.text or problems.append(message.text))
+        page.on("console", lambda message: problems.append(message.text))
         page.on("pageerror", lambda error: problems.append(error.stack))
         page.on(
             "request", lambda request: request.url.startswith(("file:", "data:", "blob:")) or problems.append(request)
@@ -63,6 +66,16 @@ def visit(browser):
 
 def described(page, where):
     return dict(zip(*(page.locator(f"{where} {tag}").all_text_contents() for tag in ("dt", "dd")), strict=True))
+
+
+def lasso(page, first, last):
+    (left, top), (right, bottom) = first, last
+    page.get_by_role("button", name="Lasso").click()
+    page.mouse.move(left, top)
+    page.mouse.down()
+    for corner in ((right, top), (right, bottom), (left, bottom), (left, top + 9)):
+        page.mouse.move(*corner)
+    page.mouse.up()
 
 
 def saved(page, button):
@@ -104,14 +117,9 @@ def test_colour_hover_neighbours_and_selection_in_chromium(cells, visit, tmp_pat
         areas = page.locator("#neighbours .cut").all_text_contents()
         assert [int(float(area)) for area in areas] == allowed.nlargest(8).index.tolist()
 
-    page.get_by_role("button", name="Lasso").click()
     places = np.array([page.evaluate(PLACE, row) for row in range(96)])
-    (left, top), (right, bottom) = places.min(axis=0) - 9, (np.sort(places[:, 0])[47:49].mean(), places[:, 1].max() + 9)
-    page.mouse.move(left, top)
-    page.mouse.down()
-    for corner in ((right, top), (right, bottom), (left, bottom), (left, top + 9)):
-        page.mouse.move(*corner)
-    page.mouse.up()
+    right = np.sort(places[:, 0])[47:49].mean()
+    lasso(page, places.min(axis=0) - 9, (right, places[:, 1].max() + 9))
     ids = {row["Metadata_id"] for row in saved(page, "Save as CSV")}
     assert (
         set(shown["Metadata_id"][places[:, 0] < right - 2])
@@ -129,16 +137,38 @@ def test_colour_hover_neighbours_and_selection_in_chromium(cells, visit, tmp_pat
 
 
 @pytest.mark.slow
-def test_many_profiles_are_drawn_by_webgl_with_their_ranking(visit, tmp_path, monkeypatch):
+def test_many_profiles_are_painted_where_they_are_picked_and_have_their_ranking(visit, tmp_path, monkeypatch):
     monkeypatch.setattr(projection, "LANDMARKS", 100)
     cells, wells = screen(tmp_path / "c.parquet", plates=8, fields=10, width=8, effect=2), tmp_path / "w.parquet"
     result = icvit.profile(cells, **SCORED | {"by": "plate,well,site"}, out=wells)
     page = visit(icvit.report(wells, out=tmp_path / "wells.html"))
-    assert page.locator("#map canvas").count() and "No pictures" in page.inner_text("#notes")
-    page.mouse.move(*page.evaluate(PLACE, 0))
-    page.wait_for_selector("#tip dd")
-    page.mouse.click(*page.evaluate(PLACE, 0))
+    assert "No pictures" in page.inner_text("#notes")
+    page.get_by_role("button", name="PCA").click()
+    page.locator("#legend button", has_text="hit1").click()
+    colour = page.locator("#legend button", has_text="hit1").locator("i").evaluate("dot => dot.style.background")
+    box, tint = page.locator("#map").bounding_box(), np.array(re.findall(r"\d+", colour), int)
+
+    def painted():
+        """The pixels of the page that have the selection's colour."""
+        pixels = np.array(Image.open(io.BytesIO(page.screenshot(clip=box))))[..., :3]
+        return np.argwhere(np.abs(pixels - tint).max(axis=2) < 12)[:, ::-1] + (box["x"], box["y"])
+
+    before = painted().mean(axis=0)
+    step = (box["x"] + box["width"] / 2 - before[0]) // 2, (box["y"] + box["height"] / 2 - before[1]) // 2
+    page.mouse.move(*before)
+    page.mouse.down()
+    page.mouse.move(*before + step, steps=2)
+    page.mouse.up()
+    after = painted()
+    np.testing.assert_allclose(after.mean(axis=0), before + step, atol=3)
+    page.mouse.move(*after[0])
+    assert described(page, "#tip")["treatment"] == "hit1"
+    page.mouse.click(*after[0])
     assert page.input_value("#scope") == "other wells" and page.locator("#neighbours button").count() == 8
+    page.keyboard.press("Escape")
+    lasso(page, after.min(axis=0) - 15, after.max(axis=0) + 15)
+    treatments = [row["Metadata_treatment"] for row in saved(page, "Save as CSV")]
+    assert treatments.count("hit1") == 80 and len(treatments) < 200
     assert [row["treatment"] for row in saved(page, "Save all 12")] == [
         row["treatment"] for row in result["treatments"]
     ]

@@ -3,7 +3,7 @@
 function pick(row) {
   state.picked = row;
   drawPanel();
-  drawMarks();
+  drawMap();
 }
 
 function select(rows, event) {

@@ -1,7 +1,7 @@
 // The scatter plot. Rows come shuffled, so that no plate or treatment is drawn over the others.
 
-const SNAP_PIXELS = 6;
-const MOST_SVG_POINTS = 2000; // so few need no WebGL, which remote desktops often lack
+const REACH_PIXELS = 10;
+const isCloud = data.count > 1000; // Plotly draws so many points itself
 const plot = $("map");
 const coordinates = () => data.maps[state.layout];
 
@@ -14,76 +14,89 @@ function wholeView() {
   return { "xaxis.range": range(coordinates().x), "yaxis.range": range(coordinates().y) };
 }
 
-// Data to pixels. While the map is dragged, only the event knows its range.
+// Rows to pixels. While the map is dragged, only the event knows its range.
 function projection(dragged = {}) {
-  const along = (axis, size, flip) => {
-    const [low, high] = [0, 1].map((end) => dragged[`${axis}axis.range[${end}]`] ?? plot.layout[`${axis}axis`].range[end]);
-    const values = coordinates()[axis];
-    return (row) => (size * (flip ? high - values[row] : values[row] - low)) / (high - low);
-  };
-  return { x: along("x", plot.clientWidth, false), y: along("y", plot.clientHeight, true) };
+  const range = (axis) => [0, 1].map((end) => dragged[`${axis}.range[${end}]`] ?? plot.layout[axis].range[end]);
+  const [[left, right], [bottom, top], { x, y }] = [range("xaxis"), range("yaxis"), coordinates()];
+  const [across, down] = [plot.clientWidth / (right - left), plot.clientHeight / (top - bottom)];
+  return { x: (row) => (x[row] - left) * across, y: (row) => (top - y[row]) * down };
 }
 
-function markerColours() {
+function pointsTrace() {
   const { palette, shades } = state.colouring;
-  const colorscale = palette.map((colour, place) => [place / (palette.length - 1), colour]);
-  return { color: shades, colorscale, cmin: 0, cmax: palette.length - 1 };
+  return {
+    ...coordinates(),
+    mode: "markers",
+    marker: { color: Array.from(shades, (shade) => palette[shade]), size: pointSize(data.count), opacity: 0.85 },
+    selectedpoints: state.selection.length ? state.selection : null,
+    unselected: { marker: { color: FAINT, opacity: 1 } },
+  };
 }
 
-async function drawMap() {
-  const size = Math.min(Math.max(Math.round(70 / data.count ** 0.3), 3), 11);
-  const points = {
-    ...coordinates(),
-    type: data.count > MOST_SVG_POINTS ? "scattergl" : "scatter",
-    mode: "markers",
-    hoverinfo: "none",
-    marker: { ...markerColours(), size, opacity: 0.85 },
-    selectedpoints: state.selection.length ? state.selection : null,
-    unselected: { marker: { color: MISSING, opacity: 0.35 } },
-  };
+// Rings around the picked point and its neighbours, and lines between them.
+function pickTraces() {
+  const ends = state.picked === null ? [] : neighboursOf(state.picked).map(({ row }) => row);
+  const at = (rows) => ({ x: rows.map((row) => coordinates().x[row]), y: rows.map((row) => coordinates().y[row]) });
+  const ring = (size, width) => ({ size, color: "#0000", line: { color: "#1d2430", width } });
+  return [
+    { ...at(ends.flatMap((row) => [state.picked, row])), mode: "lines", line: { color: "#1d243070", width: 1 } },
+    { ...at(ends), mode: "markers", marker: ring(12, 1.3) },
+    { ...at(state.picked === null ? [] : [state.picked]), mode: "markers", marker: ring(18, 2.5) },
+  ];
+}
+
+function drawMap() {
   const view = wholeView();
   const axis = (name) => ({ visible: false, range: view[`${name}.range`] });
   const layout = {
     xaxis: axis("xaxis"),
     yaxis: axis("yaxis"),
     margin: { l: 0, r: 0, t: 0, b: 0 },
-    hovermode: "closest",
+    paper_bgcolor: "#0000",
+    plot_bgcolor: "#0000",
+    showlegend: false,
+    hovermode: false,
     dragmode: plot.layout?.dragmode ?? "pan",
     uirevision: state.layout, // keeps the zoom until the map is another
     selectionrevision: state.selections, // forgets the last lasso
     selections: [],
   };
+  // The lasso only works on a plot with a point in it.
+  const points = isCloud ? { x: [0], y: [0], mode: "markers", opacity: 0 } : pointsTrace();
   const options = { scrollZoom: true, displayModeBar: false, responsive: true, doubleClick: false, showTips: false };
-  await Plotly.react(plot, [points], layout, options);
-  drawMarks();
+  return Plotly.react(plot, [points, ...pickTraces()], layout, options).then(() => drawCloud());
 }
 
-// The picked point and its neighbours are drawn on top, which spares Plotly from drawing all points again.
-function drawMarks(dragged) {
-  const { x, y } = projection(dragged);
-  const from = state.picked;
-  const ring = (row, r, width) => `<circle cx="${x(row)}" cy="${y(row)}" r="${r}" stroke-width="${width}"/>`;
-  const link = ({ row }) => `<path d="M${x(from)} ${y(from)}L${x(row)} ${y(row)}" opacity=".45"/>${ring(row, 6, 1.3)}`;
-  $("marks").innerHTML = from === null ? "" : neighboursOf(from).map(link).join("") + ring(from, 9, 2.5);
-}
+const drawCloud = (dragged) => isCloud && paintCloud($("cloud"), projection(dragged));
 
-// Where only a sample has pictures, one of those close by is what the user wants to see.
-function meant(row) {
-  if (!data.pictures || isPictured(row)) return row;
-  const { x, y } = projection();
-  let [best, least] = [row, SNAP_PIXELS ** 2];
-  for (let other = 0; other < data.count; other++) {
-    const distance = (x(other) - x(row)) ** 2 + (y(other) - y(row)) ** 2;
-    if (distance < least && isPictured(other)) [best, least] = [other, distance];
+// The closest row within reach. Where only a sample has pictures, one of those is what the user wants to see.
+function rowUnder(event) {
+  const [{ x, y }, box] = [projection(), plot.getBoundingClientRect()];
+  const [left, top] = [event.clientX - box.left, event.clientY - box.top];
+  let [best, least] = [null, Infinity];
+  for (let row = 0; row < data.count; row++) {
+    const squared = (x(row) - left) ** 2 + (y(row) - top) ** 2;
+    if (squared > REACH_PIXELS ** 2) continue;
+    const distance = Math.sqrt(squared) + (isPictured(row) ? 0 : REACH_PIXELS / 2);
+    if (distance < least) [best, least] = [row, distance];
   }
   return best;
 }
 
+function rowsWithin(lasso) {
+  const [outline, pen, { x, y }] = [new Path2D(), new OffscreenCanvas(1, 1).getContext("2d"), coordinates()];
+  lasso.x.forEach((left, corner) => outline.lineTo(left, lasso.y[corner]));
+  return everyRow.filter((row) => pen.isPointInPath(outline, x[row], y[row]));
+}
+
 function listenToMap() {
-  plot.on("plotly_hover", ({ points, event }) => showTip(event, ...glance(meant(points[0].pointIndex))));
-  plot.on("plotly_unhover", hideTip);
-  plot.on("plotly_click", ({ points }) => pick(meant(points[0].pointIndex)));
-  plot.on("plotly_selected", (found) => found?.selections?.length && select(found.points.map((point) => point.pointIndex)));
-  plot.on("plotly_relayouting", drawMarks);
-  plot.on("plotly_afterplot", () => drawMarks());
+  plot.onmousemove = (event) => {
+    const row = event.buttons ? null : rowUnder(event);
+    return row === null ? hideTip() : showTip(event, ...glance(row));
+  };
+  plot.onmouseleave = hideTip;
+  plot.onclick = (event) => pick(rowUnder(event));
+  plot.on("plotly_selected", (found) => found?.lassoPoints && select(rowsWithin(found.lassoPoints)));
+  plot.on("plotly_relayouting", drawCloud);
+  plot.on("plotly_relayout", () => drawCloud());
 }

@@ -17,7 +17,7 @@ from icvit import __version__
 from icvit.data.groups import numbered
 from icvit.reporting.explorer.thumbnails import PER_SHEET, Thumbnails
 
-SCRIPTS = ("data.js", "colours.js", "pictures.js", "map.js", "panels.js", "plates.js", "main.js")
+SCRIPTS = ("data.js", "colours.js", "pictures.js", "cloud.js", "map.js", "panels.js", "plates.js", "main.js")
 FEW_NUMBERS = 12  # so many are told apart better by a colour each than by a scale
 NUMBER = r"^([-+]?((0|[1-9]\d*)(\.\d*)?|\.\d+)(e[-+]\d+)?)?$"  # 007 and 1E05 are names
 
