@@ -12,7 +12,7 @@ from bench.harness import DEVICE, ON_GPU, REHEARSING, Result
 from bench.inputs import camera_like, images_and_shards
 from icvit.commands.train import open_run
 from icvit.data.loader import stream
-from icvit.training.train import make_trainer
+from icvit.training.trainer import make_trainer
 
 WARMUP_CALLS, CALLS, SHOWN = 2, 1 if REHEARSING else 3, 30
 TIMES_KERNELS = ON_GPU and not REHEARSING

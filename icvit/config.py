@@ -21,7 +21,7 @@ Config = TypeVar("Config")
 Settings = dict[str, Any]  # dotted key -> the text that was typed, or a list or mapping of such
 
 PRESETS = Path(str(files("icvit") / "presets"))
-RIVALS = {"steps": "epochs", "epochs": "steps"}  # the later one given wins
+RIVALS = ("steps", "epochs", "minutes")  # the last one given wins
 COMMAND_SECTIONS = ("pretrain", "finetune", "eval")  # in a file, they apply only to the schema with that `section`
 NULLS = ("null", "Null", "NULL", "None", "~", "")
 FLAGS = {"yes": "true", "on": "true", "1": "true", "no": "false", "off": "false", "0": "false"}
@@ -48,7 +48,7 @@ def gather(schema: type, words: Sequence[str]) -> Settings:
     settings: Settings = {}
     for key, value in entries:
         if key in RIVALS and value not in NULLS:
-            settings[RIVALS[key]] = "null"
+            settings |= dict.fromkeys(RIVALS, "null")
         settings[key] = value
     return settings
 

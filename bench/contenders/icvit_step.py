@@ -8,7 +8,7 @@ from bench.contenders import run_steps
 from icvit import hardware
 from icvit.commands.train import open_run
 from icvit.data.loader import stream
-from icvit.training.train import make_trainer
+from icvit.training.trainer import make_trainer
 
 
 def main(data, metrics, *settings):

@@ -1,9 +1,7 @@
 """`icvit bench`: how fast a training command runs on this machine, what fits, and what limits it."""
 
 import tempfile
-import time
 from collections.abc import Callable
-from contextlib import closing
 from pathlib import Path
 from typing import Any
 
@@ -17,11 +15,10 @@ from icvit.data.loader import stream
 from icvit.errors import require, suggest
 from icvit.files import Addresses
 from icvit.methods.base import DEFAULT_METHODS, Method
-from icvit.training.meter import Meter
-from icvit.training.train import make_trainer
+from icvit.training.timing import time_steps
+from icvit.training.trainer import make_trainer
 
 MEMORY_MARGIN = 0.85  # leaves room for fragmentation, validation and the checkpoint's copy
-WARMUP_STEPS = 10
 LEAST_PROBED = 16  # below this, memory hardly follows the batch size
 LOADER_BOUND, PRODUCT_BOUND = 0.1, 0.4  # shares of the time spent waiting for data, and of the matrix rate
 
@@ -50,14 +47,15 @@ def bench(
     say("Timing steps.")
     timed = _time_steps(build(accumulate=fitting[0]), device, seconds)
     waits, multiplies = timed["data_wait"] > LOADER_BOUND, timed["matrix_share"] > PRODUCT_BOUND
+    steps = int(60 * config.minutes * timed["images_per_s"] / config.batch_size) if config.minutes else config.steps
     return {
         "hardware": hardware.describe(device),
         **timed,
         "batch_size": config.batch_size,
         "accumulate": fitting[0],
         "largest_batch": largest,
-        "steps": config.steps,
-        "run_seconds": timed["warmup_seconds"] + config.steps * config.batch_size / timed["images_per_s"],
+        "steps": steps,
+        "run_seconds": timed["warmup_seconds"] + steps * config.batch_size / timed["images_per_s"],
         "limit": "loader" if waits else "matrix products" if multiplies else "small operations",
     }
 
@@ -91,28 +89,17 @@ def _values(batch: Any) -> int:
 
 
 def _time_steps(method: Method[Any], device: torch.device, seconds: float) -> dict[str, Any]:
-    config = method.config
     memory.reset_peak(device)
-    trainer, workers = make_trainer(method, device), hardware.pick_workers(config.workers, device)
-    # Long enough to empty the loader's queue, and to compile and capture the usual shapes of batch.
-    warmup = WARMUP_STEPS + 2 * workers if device.type == "cuda" else 1
-    meter, started = Meter(config.batch_size), time.perf_counter()
-    with closing(stream(method.batches, range(2**40), workers, device)) as batches:
-        for _ in range(warmup):
-            trainer(next(batches), 0)["loss"].item()
-        meter.restart()
-        while len(meter.steps) < 2 or time.perf_counter() < meter.started + seconds:
-            with meter.waiting():
-                batch = next(batches)
-            meter.add(trainer(batch, 0))
-        row, peak = meter.read(), memory.peak(device)
+    trainer = make_trainer(method, device)
+    row = time_steps(trainer, method.batches, method.config, seconds)
+    peak = memory.peak(device)
     return {
         "precision": trainer.precision,
         "compiled": trainer.compiled,
-        "workers": workers,
+        "workers": hardware.pick_workers(method.config.workers, device),
         "images_per_s": row["images_per_s"],
         "data_wait": row["data_wait"],
         "matrix_share": row["images_per_s"] * method.flop_per_image / hardware.matrix_rate(device, trainer.precision),
         "peak_gb": peak / 1e9,
-        "warmup_seconds": meter.started - started,
+        "warmup_seconds": row["warmup_seconds"],
     }

@@ -9,6 +9,7 @@ from icvit.hardware import AttentionKernel, Precision
 from icvit.ranges import BelowOne, Count, Natural, NonNegative, Positive, Share
 
 MAX_GROUP_SIZE = 16
+UNTIMED_STEPS = 1000  # stand in for `minutes`, until steps have been timed
 
 
 @dataclass
@@ -36,8 +37,9 @@ class OptimizerConfig:
 class TrainingConfig:
     section = ""  # the command
 
-    steps: Natural | None = None  # of steps and epochs, the later one given wins; steps=0 saves the untrained model
+    steps: Natural | None = None  # of steps, epochs and minutes, the last one given wins; 0 saves the untrained model
     epochs: NonNegative | None = 100  # passes over the train rows of all sources
+    minutes: Positive | None = None  # as many steps as fit in this time, by timing some at the first start
     batch_size: Count = 128  # global: over all processes and micro-batches
     accumulate: Count = 1  # micro-batches a step on each process; unless given, it rises until a step fits in memory
     group_size: Count | None = None  # samples that share KoLeo, mask and drop path draws; null is up to 16
@@ -61,7 +63,7 @@ class TrainingConfig:
 
     def __post_init__(self) -> None:
         require(self.seed < 2**63, f"seed must be below 2^63, got {self.seed}.")
-        require(self.steps is not None or self.epochs is not None, "Set steps or epochs.")
+        require(self.steps is not None or self.epochs is not None or self.minutes, "Set steps, epochs or minutes.")
         require(
             self.batch_size % (self.group_size or 1) == 0,
             f"batch_size ({self.batch_size}) must be a multiple of group_size ({self.group_size}).",
@@ -69,7 +71,7 @@ class TrainingConfig:
 
     def count_steps(self, train_rows: int) -> None:
         if self.steps is None:
-            self.steps = math.ceil((self.epochs or 0) * train_rows / self.batch_size)
+            self.steps = UNTIMED_STEPS if self.minutes else math.ceil((self.epochs or 0) * train_rows / self.batch_size)
         self.epochs = None
 
     def resolve(self, train_rows: int) -> None:

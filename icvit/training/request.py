@@ -14,7 +14,7 @@ from icvit.console import say
 from icvit.data.damage import DamageLog, ZeroFilledSource
 from icvit.data.shards import Source
 from icvit.errors import require
-from icvit.files import Addresses
+from icvit.files import Addresses, write_text
 from icvit.packing.sources import open_sources
 from icvit.runs.run import Run
 from icvit.runs.status import Status
@@ -77,10 +77,22 @@ class RunRequest(Generic[Config]):
         ]:
             say(f"The weights or the data decide these settings: {', '.join(overruled)}")
         self.config = self._saved_config(requested) if self.resumes else requested
-        if adapted and not self.resumes:
-            shown = (f"{key}={_as_typed(value)}" for key, value in sorted(adapted.items()))
-            say(f"Chosen for this data and budget: {' '.join(shown)}")
+        self.adapted, self.timed = adapted, False
+        if not (self.resumes or self.config.minutes):
+            self.announce()
         self.damage = DamageLog(self.run.damage_folder, self.config.max_damaged)
+
+    def announce(self) -> None:
+        if self.adapted:
+            shown = (f"{key}={_as_typed(value)}" for key, value in sorted(self.adapted.items()))
+            say(f"Chosen for this data and budget: {' '.join(shown)}")
+
+    def set_steps(self, steps: int) -> None:
+        """In place of `minutes`. The run's config.yaml will have them, so a resume needs no clock."""
+        split = {key: str(getattr(self.config, key)) for key in ("accumulate", "recompute", "group_size")}
+        settings = self.settings | split | {"steps": str(steps), "minutes": "null"}
+        self.config, self.timed = configs.build(self.method.schema, settings), True
+        self.adapted = self.method.resolve(self.config, settings, self) | {"steps": steps}
 
     def _has_nothing_to_resume(self) -> bool:
         """A run that ended badly before its first checkpoint may start differently."""
@@ -107,7 +119,7 @@ class RunRequest(Generic[Config]):
         self._refuse_if(bool(changed), [f"{key}: {stored[key]} -> {now[key]}" for key in changed])
         for key in HARMLESS:
             setattr(config, key, getattr(requested, key))
-        return config
+        return requested if config.minutes else config  # a launch has made the run, and nothing has been timed yet
 
     def _refuse_if(self, differs: bool, differences: list[str]) -> None:
         opening = f"{self.run.folder} was started differently. Repeat its command to resume, or use another --out."
@@ -131,6 +143,9 @@ class RunRequest(Generic[Config]):
                 f"Another job has just started {self.run.folder}. Use another --out.",
             )
             self.run.create(configs.to_yaml(self.config), self.record)
+        elif self.timed:
+            require(not self.run.has_saved(), f"Another job has just started {self.run.folder}. Run this again.")
+            write_text(self.run.config_file, configs.to_yaml(self.config))
 
     def build(self, device: torch.device, **changes: Any) -> "Method[Config]":
         """With `changes` to the config, if given."""
@@ -144,4 +159,4 @@ class RunRequest(Generic[Config]):
 def _as_typed(value: Any) -> str:
     if isinstance(value, tuple):
         return ",".join(map(_as_typed, value))
-    return value if isinstance(value, str) else f"{value:g}"
+    return f"{value:g}" if isinstance(value, float) else str(value)

@@ -6,12 +6,11 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from icvit import compiler, distributed, hardware
+from icvit import distributed, hardware
 from icvit.console import say
 from icvit.data.damage import ReplacingDamaged
 from icvit.data.loader import stream
 from icvit.errors import explaining_memory_errors
-from icvit.models.kernels import use_kernel
 from icvit.runs.status import Status
 from icvit.training.footprint import fit_to_memory
 from icvit.training.loop import Loop
@@ -19,36 +18,30 @@ from icvit.training.request import RunRequest
 from icvit.training.saver import Saver, set_damaged_aside
 from icvit.training.signals import Stopped, listening
 from icvit.training.sinks import metrics_log
-from icvit.training.trainer import Trainer
+from icvit.training.timing import fit_to_minutes
+from icvit.training.trainer import make_trainer
 from icvit.weights.store import header
 
 if TYPE_CHECKING:
     from icvit.methods.base import Method
 
 
-def make_trainer(method: "Method[Any]", device: torch.device) -> Trainer:
-    config = method.config
-    # The whole run decides whether to compile, so that a resumed one computes as it did before.
-    images = (config.steps or 0) * config.batch_size / distributed.world_size()
-    use_kernel(config.attention, device)
-    return Trainer(
-        method.objective,
-        config,
-        device,
-        compiler.should_compile(config.compile, device, images * method.flop_per_image),
-    )
-
-
 def train(request: RunRequest[Any], device: torch.device) -> None:
     """From the newest sound checkpoint, or from the start, to the last step."""
-    config = request.config
     with explaining_memory_errors(
         "Raise accumulate or set recompute=true, which change nothing else; or ask for more."
     ):
-        if config.steps:
-            fixed = {*request.settings, *(["group_size"] if request.resumes else [])}
-            fit_to_memory(config, fixed, config.footprint(request.sources), device)
+        if request.config.minutes:
+            _fit_to_memory(request, device)
+            fit_to_minutes(request, device)
+        if request.config.steps:
+            _fit_to_memory(request, device)
         _train(request, request.build(device), device)
+
+
+def _fit_to_memory(request: RunRequest[Any], device: torch.device) -> None:
+    fixed = {*request.settings, *(["group_size"] if request.resumes else [])}
+    fit_to_memory(request.config, fixed, request.config.footprint(request.sources), device)
 
 
 def _train(request: RunRequest[Any], method: "Method[Any]", device: torch.device) -> None:

@@ -4,18 +4,22 @@ from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
 from icvit import compiler, distributed, hardware, tensorfile
 from icvit.console import say
+from icvit.models.kernels import use_kernel
 from icvit.training import agreement, parallel
 from icvit.training.config import TrainingConfig
 from icvit.training.cuda_graphs import CapturedStep, CaptureError, CudaGraphs, Scalars, Step
 from icvit.training.objective import Objective
 from icvit.training.optimizer import Optimizer
+
+if TYPE_CHECKING:
+    from icvit.methods.base import Method
 
 BF16_ROUNDING = 2**-8
 
@@ -175,3 +179,16 @@ class Trainer:
         saved, own = tensorfile.read_tensors(checkpoint, "task."), self.objective.state_dict()
         self.objective.load_state_dict({name: parallel.placed_like(own[name], value) for name, value in saved.items()})
         self.optimizer.load_state(tensorfile.read_tensors(checkpoint, "optimizer."))
+
+
+def make_trainer(method: "Method[Any]", device: torch.device) -> Trainer:
+    config = method.config
+    # The whole run decides whether to compile, so that a resumed one computes as it did before.
+    images = (config.steps or 0) * config.batch_size / distributed.world_size()
+    use_kernel(config.attention, device)
+    return Trainer(
+        method.objective,
+        config,
+        device,
+        compiler.should_compile(config.compile, device, images * method.flop_per_image),
+    )
