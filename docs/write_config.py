@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from icvit.evaluation.config import EvalConfig
-from icvit.inference.config import EmbedConfig
+from icvit.inference.config import EmbedConfig, PredictConfig
 from icvit.launch.site import Site
 from icvit.methods import adaptive
 from icvit.methods.dino.config import PretrainConfig
@@ -41,6 +41,7 @@ SECTIONS = [  # title, opening, schema, and the schema whose keys it shares
     ("pretrain", "", PretrainConfig, None),
     ("finetune", "", FinetuneConfig, None),
     ("embed", "", EmbedConfig, None),
+    ("predict", "Those of `embed`, and:\n\n", PredictConfig, EmbedConfig),
     ("eval", "Those of `embed`, and:\n\n", EvalConfig, EmbedConfig),
     ("launch", "The keys of a site file.\n\n", Site, None),
 ]

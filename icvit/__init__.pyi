@@ -8,6 +8,7 @@ from .commands.embed import embed as embed
 from .commands.evaluate import evaluate as evaluate
 from .commands.export import export as export
 from .commands.inspect import inspect as inspect
+from .commands.predict import predict as predict
 from .commands.profile import profile as profile
 from .commands.report import report as report
 from .commands.shards import shards as shards

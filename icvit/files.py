@@ -3,6 +3,7 @@
 import csv
 import hashlib
 import os
+import re
 import uuid
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -68,8 +69,9 @@ def write_text(path: Path, text: str) -> None:
 
 def write_csv(path: Path, rows: Iterable[Iterable[object]]) -> None:
     def as_text(cell: object) -> object:
-        """A spreadsheet would run a name such as `=1+1.tif`."""
-        return f"'{cell}" if isinstance(cell, str) and cell.lstrip().startswith(("=", "+", "-", "@")) else cell
+        """A spreadsheet would run a name such as `=1+1.tif`. A number with a sign, such as a longitude, stays."""
+        formula = isinstance(cell, str) and cell.lstrip().startswith(("=", "+", "-", "@"))
+        return f"'{cell}" if formula and not re.fullmatch(r"[+-][\d.,]+([eE][+-]?\d+)?", str(cell)) else cell
 
     with atomic(path) as partial, partial.open("w", encoding="utf-8", newline="") as file:
         csv.writer(file, quoting=csv.QUOTE_NONNUMERIC, lineterminator="\n").writerows(map(as_text, row) for row in rows)

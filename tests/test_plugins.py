@@ -88,7 +88,8 @@ def test_a_faulty_plugin_is_named_and_the_images_are_not_blamed(tmp_path, code, 
 
 def test_a_targets_scores_are_shown_beside_a_classifiers():
     shared = {"protocol": "accuracy", "split": "test", "source": "cells", "channels": ["dna"], "samples": 4}
-    own = shared | {"weights": "a", "measure": "r2", "r2": -1.25, "subsets": [{"channels": ["dna"], "score": -2.5}]}
+    own = shared | {"weights": "a", "source": "spots", "measure": "fit", "fit": -1.25, "sampled": False}
+    own |= {"by_size": [{"size": 1, "count": 1, "mean": -2.5, "std": 0}], "drop_loss": {}}
     with stdout.capture() as shown:
         stdout.print(*tables("accuracy", [own, shared | {"weights": "b", "accuracy": 0.75, "interval": None}]))
     assert all(text in shown.get() for text in ("-1.25", "-2.5", "75.0%"))

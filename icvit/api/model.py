@@ -14,14 +14,16 @@ from icvit import config as configs
 from icvit.api.arrays import Batch, Image, as_images, require_units
 from icvit.data.images import Inputs, batch_slices
 from icvit.errors import UserError, require
-from icvit.inference.config import EmbedConfig
+from icvit.inference.config import OVERLAP, EmbedConfig
 from icvit.inference.encoders.base import Outputs
 from icvit.inference.frozen_model import FrozenModel
+from icvit.inference.maps import class_values, label_strips, whole_maps
+from icvit.inference.tiling import Scene
 from icvit.models.kernels import use_kernel
 from icvit.models.pooling import Tokens
 from icvit.weights.description import Description
 from icvit.weights.matching import choose_scaling, finetuned_source, match_source, read_statistics
-from icvit.weights.store import load_weights
+from icvit.weights.store import Weights, load_weights
 
 
 def load(
@@ -37,17 +39,23 @@ def load(
     know: a shard folder, a JSON file or "per-image". `settings` are those of `icvit embed`, such as "input.size=96".
     """
     loaded, config = load_weights(weights), configs.load(EmbedConfig, settings)
-    description, stats, source = loaded.description, str(stats) if stats else config.stats, source or config.source
+    return open_model(loaded, config, channels, str(stats) if stats else config.stats, source or config.source)
+
+
+def open_model(
+    loaded: Weights, config: EmbedConfig, channels: Sequence[str] | None, stats: str | None, source: str | None
+) -> "Model":
+    description = loaded.description
     require(not isinstance(channels, str), f"channels must be a list of names, such as {str(channels).split(',')}.")
     names = list(channels or config.channels or _default_channels(description, stats, source))
     require(len(set(names)) == len(names), f"A channel is named twice in {names}.")
+    trained = description.sources.index(finetuned_source(description, names, source)) if description.finetuned else 0
     scaling = choose_scaling(description, None, names, stats, source)
     if scaling is None:
         raise UserError(
-            f"{weights} has no statistics for {', '.join(names) or 'your channels'}. Say how to scale them: "
+            f"{loaded.address} has no statistics for {', '.join(names) or 'your channels'}. Say how to scale them: "
             'stats="per-image", or stats= a shard folder or a JSON file.'
         )
-    trained = description.sources.index(finetuned_source(description, names, source)) if description.finetuned else 0
     inference = FrozenModel(loaded.model(), description, names, scaling.statistics, config, trained, scaling.nodata)
     return Model(inference, scaling.dtype)
 
@@ -87,14 +95,18 @@ class Model(nn.Module):
 
     def embed(self, images: Batch) -> np.ndarray:
         """The features of any number of images as NumPy, in the precision of `icvit embed`."""
+        return self._computed(images, "features").numpy()
+
+    def _computed(self, images: Batch, output: str) -> Tensor:
+        """(B, n) on the CPU, as the commands compute it."""
         inference, checked = self.inference, self._checked(images)
         use_kernel(inference.config.attention, inference.device)
 
-        def features(inputs: Inputs) -> Outputs:
+        def compute(inputs: Inputs) -> Outputs:
             outputs = inference.compute(lambda: inference(inputs), len(checked) * len(checked[0]))
-            return {"features": outputs["features"].flatten(1).float().cpu()}
+            return {output: outputs[output].flatten(1).float().cpu()}
 
-        return self._apply_to(checked, features)["features"].numpy()
+        return self._apply_to(checked, compute)[output]
 
     def channel_features(self, images: Batch) -> Tensor:
         """(B, C, F); of a finetuned model, each channel's mean patch token. Models that fuse channels have C = 1."""
@@ -117,8 +129,36 @@ class Model(nn.Module):
 
     def classify(self, images: Batch) -> Outputs:
         """A finetuned model's `features`, `logits` and, if its pooling has them, `channel_weights`."""
-        require(self.description.finetuned, "These weights have no classifier. Finetune them first.")
+        self._require_one_prediction()
         return self._infer(images, self.inference)
+
+    def predict(self, images: Batch, overlap: float = OVERLAP) -> np.ndarray | list[np.ndarray]:
+        """As `icvit predict`: a class name, a number or a map (H, W) for one image (C, H, W), or one for each of many.
+
+        A map holds the values of the label rasters. Maps of images that differ in size come as a list.
+        """
+        if getattr(images, "ndim", 0) == 3:
+            return self.predict([images], overlap)[0]  # type: ignore[list-item]
+        if not self.inference.target.per_pixel:
+            columns = [values for name, values in self.predict_columns(images).items() if name.startswith("prediction")]
+            return columns[0] if len(columns) == 1 else np.column_stack(columns)
+        require(0 <= overlap < 1, f"overlap is a share of a window, from 0 to below 1, and not {overlap}.")
+        inference, checked = self.inference, self._checked(images)
+        use_kernel(inference.config.attention, inference.device)
+        scenes = [Scene.of(image, inference.nodata) for image in checked]
+        values, pixels = class_values(self.classes, inference.nodata)[0], sum(s.height * s.width for s in scenes)
+        maps = [values[labels] for labels in whole_maps(label_strips(inference, scenes, pixels, overlap))]
+        return np.stack(maps) if len({each.shape for each in maps}) == 1 else maps
+
+    def predict_columns(self, images: Batch) -> dict[str, np.ndarray]:
+        """The columns that `icvit predict` adds to a table: the predictions, and each class's probability."""
+        self._require_one_prediction()
+        columns = self.inference.predicted_columns(self._computed(images, "logits"))
+        return {name: np.asarray(values) for name, values in columns.items()}
+
+    def _require_one_prediction(self) -> None:
+        require(not self.inference.target.per_pixel, "These weights predict a class for every pixel. Use `predict`.")
+        require(self.description.finetuned, "These weights have no classifier. Finetune them first.")
 
     def prepare(self, images: Batch) -> Tensor:
         """The planes that the network is given: scaled (B, C, size, size), on its device."""

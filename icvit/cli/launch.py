@@ -9,13 +9,14 @@ from icvit.cli import scoring, training, weights
 from icvit.errors import UserError, require, suggest
 
 LAUNCHABLE = {
-    command.name: command for command in (training.pretrain, training.finetune, weights.embed, scoring.evaluate)
+    command.name: command
+    for command in (training.pretrain, training.finetune, weights.embed, weights.predict, scoring.evaluate)
 }
 
 
 @click.command(context_settings={"ignore_unknown_options": True})
 @click.argument("site", metavar="SITE.yaml")
-@click.argument("words", nargs=-1, type=click.UNPROCESSED, metavar="pretrain|finetune|embed|eval ...")
+@click.argument("words", nargs=-1, type=click.UNPROCESSED, metavar="pretrain|finetune|embed|predict|eval ...")
 @click.option("--dry-run", is_flag=True, help="Check everything and print the batch script, but submit nothing.")
 @click.option(
     "--sweep",

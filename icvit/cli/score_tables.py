@@ -8,6 +8,7 @@ from rich.table import Column, Table
 
 from icvit.console import stdout
 from icvit.reporting import comparison
+from icvit.targets.measures import main_score, points, title, written
 
 Result = dict[str, Any]
 LOG_WIDTH = 200
@@ -26,21 +27,23 @@ def tables(protocol: str, results: Sequence[Result]) -> Iterator[Table]:
         yield _chammi(results)
         return
     results = comparison.with_partials(results)
-    if others := [result for result in results if "accuracy" not in result]:  # of targets that are no classes
-        yield _compare(f"{protocol}, on {others[0]['split']}", "score", others, _own_scores)
-    if results := [result for result in results if "accuracy" in result]:
+    if results:
         yield _overview(results)
     for source, compared in comparison.by_problem(results).items():
         if "by_k" in compared[0] and len(results) <= MOST_BY_K:
             yield _compare(f"{source}: accuracy by k", "k", compared, _by_k)
+        if "miou" in compared[0]:
+            yield _compare(f"{source}: IoU by class", "class", compared, _iou)
         if "few_shot" in compared[0]:
-            yield _compare(f"{source}: accuracy with fewer labels", "train rows", compared, _few_shot)
+            yield _compare(
+                f"{source}: {title(main_score(compared[0])[0])} with fewer labels", "train rows", compared, _few_shot
+            )
         if "by_size" in compared[0]:
             sampled = ", on a sample of them" if compared[0]["sampled"] else ""
             yield _compare(
                 f"{source}: {_measure(compared)} of subsets{sampled}", "channels (subsets)", compared, _by_size
             )
-            yield _compare(f"{source}: points lost without a channel", "channel", compared, _drop_loss)
+            yield _compare(f"{source}: {_measure(compared)} lost without a channel", "channel", compared, _drop_loss)
 
 
 def _table(title: str, names: Sequence[str], numbers: Sequence[str], caption: str | None = None) -> Table:
@@ -79,12 +82,11 @@ def _compare(title: str, heading: str, results: Sequence[Result], cells: Callabl
 
 
 def _measure(results: Sequence[Result]) -> str:
-    return " or ".join(sorted({result["measure"].replace("_", " ") for result in results}))
+    return " or ".join(sorted({title(result["measure"]) for result in results}))
 
 
-def _own_scores(result: Result) -> dict[str, str]:
-    scores = {", ".join(subset["channels"]): subset["score"] for subset in result.get("subsets", ())}
-    return {name: f"{score:.4g}" for name, score in ({result["measure"]: result[result["measure"]]} | scores).items()}
+def _iou(result: Result) -> dict[str, str]:
+    return {name: f"{scores['iou']:.1%}" for name, scores in result["per_class"].items()}
 
 
 def _by_k(result: Result) -> dict[str, str]:
@@ -92,14 +94,16 @@ def _by_k(result: Result) -> dict[str, str]:
 
 
 def _few_shot(result: Result) -> dict[str, str]:
-    rows = result["few_shot"]
-    return {f"{100 * row['fraction']:g}% ({row['train_samples']:,})": f"{row['accuracy']:.1%}" for row in rows}
+    rows, measure = result["few_shot"], main_score(result)[0]
+    return {f"{100 * row['fraction']:g}% ({row['train_samples']:,})": written(measure, row[measure]) for row in rows}
 
 
 def _by_size(result: Result) -> dict[str, str]:
-    rows = reversed(result["by_size"])
-    return {f"{row['size']} ({row['count']})": f"{row['mean']:.1%} ± {100 * row['std']:.1f}" for row in rows}
+    rows, name = reversed(result["by_size"]), result["measure"]
+    return {
+        f"{row['size']} ({row['count']})": f"{written(name, row['mean'])} ± {points(name, row['std'])}" for row in rows
+    }
 
 
 def _drop_loss(result: Result) -> dict[str, str]:
-    return {name: f"{100 * loss:z.1f}" for name, loss in result["drop_loss"].items()}
+    return {name: points(result["measure"], loss) for name, loss in result["drop_loss"].items()}

@@ -55,6 +55,41 @@ def embed(settings: tuple[str, ...], **arguments: Any) -> None:
 
 
 @click.command()
+@options.settings
+@click.option("--weights", required=True, metavar="W", help="A finetuned run, or its export.")
+@click.option("--data", required=True, metavar="D", help="Shards, an image, a folder of images or a CSV manifest.")
+@click.option(
+    "--out",
+    required=True,
+    metavar="PATH",
+    help="For classes and numbers, a .parquet or .csv file. For maps, a .tif file or a folder.",
+)
+@click.option("--overwrite", is_flag=True, help="Replace what icvit wrote from other weights, data or settings.")
+@options.channels
+@click.option("--axes", metavar="ZCYX", help="For maps from files: as in `icvit shards`, like the next four.")
+@click.option("--reduce", metavar="MODE")
+@click.option("--nodata", type=float)
+@click.option("--pattern")
+@click.option("--upsample", is_flag=True)
+def predict(settings: tuple[str, ...], **arguments: Any) -> None:
+    """Apply a finetuned model: classes and numbers give a table, and segmentation a map of each image.
+
+    A map has its image's size and georeference. Scenes of any size are read in strips. The same command again resumes.
+    For files whose bands have no names, --channels names them all in order.
+
+    \b
+    Examples:
+      icvit predict --weights runs/classifier --data shards/cells --out cells.csv
+      icvit predict --weights runs/crops --data scene.tif --out map.tif
+    """
+    from icvit.commands.predict import predict
+    from icvit.hardware import pick_device
+
+    pick_device()
+    predict(*settings, **arguments)
+
+
+@click.command()
 @click.argument("path")
 @click.option("--checksums", is_flag=True, help="For shards: read and verify every sample.")
 @click.option("--sheet", metavar="FILE.png", help="For shards: draw some samples, and augmented views of one.")
@@ -95,4 +130,4 @@ def report(runs: tuple[str, ...], **arguments: Any) -> None:
     report(*runs, **arguments)
 
 
-COMMANDS = [inspect, export, embed, report]
+COMMANDS = [inspect, export, embed, predict, report]

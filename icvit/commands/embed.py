@@ -1,7 +1,7 @@
 """`icvit embed`: a Parquet table with a row of features for every image."""
 
 import uuid
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
@@ -15,7 +15,7 @@ from icvit.errors import require
 from icvit.exporting.embeddings import metadata_columns, output_columns
 from icvit.exporting.parts import PartedTable, Record
 from icvit.inference.config import EmbedConfig
-from icvit.inference.encoders.base import Encoder
+from icvit.inference.encoders.base import Encoder, Outputs
 from icvit.inference.feature_tables import shards_note
 from icvit.inference.frozen_model import FrozenModel
 from icvit.inference.opening import Given, NamedEncoder
@@ -40,7 +40,7 @@ def embed(
         if table.is_whole():
             say(f"{out} already holds these features.")
             return out
-        _fill(table, encoder)
+        fill(table, encoder, "Embedding", partial(output_columns, encoder))
     say(f"Wrote {encoder.source.count():,} rows to {out}")
     return out
 
@@ -62,12 +62,12 @@ def prepare(
     source, *others = open_sources(data)
     require(not others, f"{data} holds several sources, whose channels may differ. Embed them one at a time.")
     encoder = named.open(source, channels, config, device, self_contained=False)
-    table = PartedTable(out, _record(named.title, encoder), partial(_deciding, encoder), overwrite)
+    table = PartedTable(out, record_of(named.title, encoder), partial(deciding, encoder), overwrite)
     table.is_whole()
     return table, encoder
 
 
-def _record(address: str, encoder: Encoder) -> Record:
+def record_of(address: str, encoder: Encoder) -> Record:
     """How the features came about. Batch size, workers and the number of processes may change on a resume."""
     source = encoder.source
     fingerprint = encoder.fingerprint or distributed.on_first(
@@ -87,10 +87,11 @@ def _record(address: str, encoder: Encoder) -> Record:
     }
 
 
-def _deciding(encoder: Encoder, record: Record) -> Record:
+def deciding(encoder: Encoder, record: Record) -> Record:
     """Without what may differ between tables of equal rows: paths, versions, and how square images are made square."""
     settings, manifest = record["settings"], encoder.source.manifest
     entries = {
+        "holds": record.get("holds", "features"),
         "weights": record["weights"]["fingerprint"],
         "data": record["data"]["fingerprint"],
         "channels": record["data"]["channels"],
@@ -104,17 +105,24 @@ def _deciding(encoder: Encoder, record: Record) -> Record:
     return entries | ({"input.fit": None} if len({*manifest.height, *manifest.width}) == 1 else {})
 
 
-def _fill(table: PartedTable, encoder: Encoder) -> None:
+def fill(
+    table: PartedTable,
+    encoder: Encoder,
+    title: str,
+    columns: Callable[[Outputs], dict[str, pa.Array]],
+    prefix: str = "Metadata_",
+) -> None:
+    """With the rows that it lacks. The user's own columns get the `prefix`."""
     rows, done = encoder.source.table(), table.rows_done()
     count = encoder.rows_at_a_time(encoder.config.features.blocks, encoder.config.features.channels == "concat")
     distributed.barrier()  # all have looked before any writes
     if done:
         say(f"Resuming after row {done:,}.")
-    with progress(f"Embedding {encoder.source.name}", len(rows), done) as advance:
+    with progress(f"{title} {encoder.source.name}", len(rows), done) as advance:
         for start in range(done, len(rows), count):
-            computed = output_columns(encoder, encoder.run(rows.slice(start, count), advance))
+            computed = columns(encoder.run(rows.slice(start, count), advance))
             if distributed.rank() == 0:
-                about = metadata_columns(rows, taken=computed).items()
+                about = metadata_columns(rows, computed, prefix).items()
                 table.add(pa.table({name: column.slice(start, count) for name, column in about} | computed))
     if distributed.rank() == 0:
         table.finish(shards_note(Path(encoder.source.address), table.out))

@@ -15,6 +15,7 @@ def inspect_weights(address: str | Path) -> dict[str, Any]:
         "model": weights.description.kind(),
         "step": weights.step,
         "parameters": parameters,
+        "predicts": weights.description.target().outputs_noun if weights.description.finetuned else None,
     }
     return about | {"fingerprint": weights.fingerprint} | weights.description.to_json()
 
@@ -30,7 +31,7 @@ def print_weights(report: dict[str, Any]) -> None:
     ]
     for source in report["sources"]:
         channels = ", ".join(channel["name"] for channel in source["channels"])
-        classes = f"; classes {', '.join(source['classes'])}" if source["classes"] else ""
+        classes = f"; {report['predicts']} {', '.join(source['classes'])}" if source["classes"] else ""
         lines.append(
             f"  {source['name']}: {source['samples']:,} {source['dtype']} images; channels {channels}{classes}"
         )

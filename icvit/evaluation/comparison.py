@@ -1,11 +1,12 @@
 """Whether encoders that were scored on the same rows differ by more than noise."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
+from scipy import sparse
 from torch import Tensor
 
 from icvit.data.groups import numbered
@@ -33,6 +34,17 @@ def accuracy_jackknife(predictions: Tensor, truth: Tensor, rows: pa.Table) -> Ja
     without_each = (right.sum() - np.bincount(groups, right)) / (len(right) - np.bincount(groups)).clip(min=1)
     # As if each encoder had one more row right where the other is wrong, so that a few such rows prove nothing.
     return Jackknife("accuracy", digest(rows["row"].to_pylist()), without_each, 2 / len(right) ** 2)
+
+
+def summed_jackknife(
+    measure: str, terms: Any, score: Callable[[np.ndarray], dict[str, float]], rows: pa.Table
+) -> Jackknife:
+    """For a measure that `score` makes of the sum of the rows' `terms` (n, T)."""
+    groups = numbered(rows["group"])[0]
+    sums = sparse.csr_array((np.ones(len(rows)), (groups, np.arange(len(rows))))) @ terms
+    sums = sums.toarray() if sparse.issparse(sums) else sums
+    rests = sums.sum(axis=0) - sums if len(sums) > 1 else sums  # a lone group gives no interval anyway
+    return Jackknife(measure, digest(rows["row"].to_pylist()), np.array([score(rest)[measure] for rest in rests]))
 
 
 def compare(results: Sequence[Result]) -> None:

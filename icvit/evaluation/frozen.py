@@ -6,19 +6,27 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from icvit.evaluation.comparison import JACKKNIFE, accuracy_jackknife
+from icvit.errors import require
+from icvit.evaluation.accuracy import describe_predictions
 from icvit.evaluation.config import EvalConfig, Split
 from icvit.evaluation.knn import knn_predict_each
 from icvit.evaluation.knn_levels import knn_columns
 from icvit.evaluation.linear import Head, Probes
-from icvit.evaluation.partitions import Partition, Problem, build_problem, few_shot
+from icvit.evaluation.partitions import Partition, Problem, build_problem, few_shot_scores
 from icvit.evaluation.standardizing import for_cosines
+from icvit.evaluation.target_probes import PROBES
 from icvit.inference.features import FeatureSource
+from icvit.targets.base import packed_target
 from icvit.targets.classes import score, target_of
 
 
 def knn(features: FeatureSource, split: Split, config: EvalConfig) -> dict[str, Any]:
-    problem = build_problem(features.source, split, config, chooses=False)
+    source = features.source
+    require(
+        not source.manifest.target or config.label or source.seems_labelled(),
+        f"knn votes on classes, and {source.name} has {source.manifest.target} in their place. Use `eval linear`.",
+    )
+    problem = build_problem(source, split, config, chooses=False)
     joined, ks = features.joined(problem.splits, config.features), sorted({config.knn.k, *config.knn.also})
 
     used_columns = []
@@ -44,6 +52,8 @@ def knn(features: FeatureSource, split: Split, config: EvalConfig) -> dict[str, 
 
 
 def linear(features: FeatureSource, split: Split, config: EvalConfig) -> dict[str, Any]:
+    if (target := packed_target(features.source)) and not config.label:
+        return PROBES[target](features, split, config)
     problem = build_problem(features.source, split, config, chooses=True)
     choices = features.grid() if config.linear.features == "grid" else [config.features]
     joined = features.joined(problem.splits, choices[-1])  # the widest holds the others
@@ -66,14 +76,8 @@ def linear(features: FeatureSource, split: Split, config: EvalConfig) -> dict[st
 
 def describe(problem: Problem, predictions: Tensor, seed: int) -> dict[str, Any]:
     rows, truth = problem.rows.take(problem.scored), problem.labels[problem.scored]
-    details = target_of(truth).details(predictions, truth, problem.classes, rows["group"], seed)
-    return details | {JACKKNIFE: accuracy_jackknife(predictions, truth, rows)}
+    return describe_predictions(target_of(truth), predictions, truth, problem.classes, rows, seed)
 
 
 def _few_shot(problem: Problem, predict: Callable[[list[Partition]], Tensor], config: EvalConfig) -> dict[str, Any]:
-    results = []
-    for fraction in config.fractions:
-        partitions = [few_shot(partition, problem.rows, fraction, config.seed) for partition in problem.partitions]
-        scores = score(predict(partitions), problem.labels[problem.scored])
-        results.append({"fraction": fraction, "train_samples": len(partitions[0].train), **scores})
-    return {"few_shot": results} if results else {}
+    return few_shot_scores(problem, lambda parts: score(predict(parts), problem.labels[problem.scored]), config)

@@ -1,6 +1,7 @@
 """Predicted maps against label rasters."""
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -12,14 +13,15 @@ from icvit import distributed
 from icvit.console import progress
 from icvit.data.images import Inputs
 from icvit.errors import require
-from icvit.inference.frozen_model import FrozenModel
+from icvit.evaluation.comparison import JACKKNIFE, summed_jackknife
+from icvit.inference.encoders.base import Encoder
 from icvit.inference.maps import label_strips, packed_scenes, pixels_in, whole_maps
-from icvit.targets.rasters import Raster
+from icvit.targets.rasters import Raster, class_terms, pixel_scores
 from icvit.targets.train_windows import label_rasters
 
 
 def count_pixels(
-    model: FrozenModel,
+    model: Encoder,
     rows: pa.Table,
     names: Sequence[str],
     quiet: bool = False,
@@ -39,3 +41,8 @@ def count_pixels(
     )
     require(len(count), f"The labelled pixels of {model.source.name} all lack data in these channels. Choose others.")
     return sparse.csr_array((count, (row, pair)), shape=(len(rows), len(names) ** 2))
+
+
+def describe_counts(counts: sparse.csr_array, names: Sequence[str], rows: pa.Table, seed: int) -> dict[str, Any]:
+    jackknife = summed_jackknife(Raster.measure, class_terms(counts), pixel_scores, rows)
+    return Raster().details_of_counts(counts, names, rows["group"], seed) | {JACKKNIFE: jackknife}

@@ -12,6 +12,7 @@ from icvit.console import say
 from icvit.evaluation.config import EvalConfig
 from icvit.files import check_format, write_text
 from icvit.packing.entries import digest
+from icvit.targets.measures import headlines
 from icvit.weights.kinds import kind_of
 from icvit.weights.sidecar import read_json
 from icvit.weights.store import Weights
@@ -55,7 +56,7 @@ def saved_scores(weights: Weights, *other_folders: Path) -> list[dict[str, Any]]
     scores = []
     for _, file in sorted(files.items()):
         score = read_json(file)  # it may be the user's own, such as the output of --json
-        if {"format_version", "accuracy"} <= score.keys() and score.get("weights_fingerprint") == weights.fingerprint:
+        if "format_version" in score and headlines(score) and score.get("weights_fingerprint") == weights.fingerprint:
             check_format(file, score["format_version"], FORMAT_VERSION)
             scores.append(score | {"changed_settings": _changed(score["settings"])})
     return scores

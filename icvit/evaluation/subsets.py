@@ -21,6 +21,7 @@ from icvit.evaluation.knn import knn_predict
 from icvit.evaluation.knn_levels import knn_columns
 from icvit.evaluation.knn_subsets import Subset, knn_on_subsets
 from icvit.evaluation.partitions import Problem, build_problem
+from icvit.evaluation.pixels import count_pixels, describe_counts
 from icvit.evaluation.standardizing import for_cosines
 from icvit.inference.encoders.base import Outputs
 from icvit.inference.features import EncoderFeatures, features_of
@@ -28,6 +29,7 @@ from icvit.inference.frozen_model import FrozenModel
 from icvit.models.channel_vit import ChannelViT
 from icvit.targets.base import Target
 from icvit.targets.classes import target_of
+from icvit.targets.rasters import Raster
 
 
 def subsets(features: EncoderFeatures, split: Split, config: EvalConfig) -> dict[str, Any]:
@@ -36,8 +38,10 @@ def subsets(features: EncoderFeatures, split: Split, config: EvalConfig) -> dict
         choose_subsets(len(encoder.channels), config.subsets.limit, config.seed),
         2 ** len(encoder.channels) - 1,
     )
-    if len(chosen) < possible:
+    if sampled := len(chosen) < possible:
         say(f"Scoring a sample of {len(chosen):,} of the {possible:,} channel subsets. subsets.limit sets its size.")
+    if isinstance(encoder, FrozenModel) and encoder.target.per_pixel:
+        return _maps(encoder, chosen, split, config) | {"classifier": "own", "sampled": sampled}
     if isinstance(encoder, FrozenModel) and encoder.classes:
         classifier = "own"
         rows = rows_to_score(encoder, split, config)
@@ -56,7 +60,7 @@ def subsets(features: EncoderFeatures, split: Split, config: EvalConfig) -> dict
     scores = {
         subset: target.score(predicted, truth)[measure] for subset, predicted in zip(chosen, predictions, strict=True)
     }
-    about = {"classifier": classifier, "measure": measure, "sampled": len(chosen) < possible}
+    about = {"classifier": classifier, "measure": measure, "sampled": sampled}
     return full | about | summarize(scores, encoder.channels)
 
 
@@ -96,6 +100,17 @@ def _draw(channels: int, size: int, count: int, rng: np.random.Generator) -> lis
     while len(drawn) < count:
         drawn.add(tuple(sorted(rng.choice(channels, size, replace=False).tolist())))
     return sorted(drawn)
+
+
+def _maps(encoder: FrozenModel, chosen: Sequence[Subset], split: Split, config: EvalConfig) -> dict[str, Any]:
+    """Each subset takes a pass of its own."""
+    rows, scores = rows_to_score(encoder, split, config), {}
+    with progress(f"Mapping {encoder.source.name}", len(chosen)) as advance:
+        for subset in chosen:
+            counts = count_pixels(encoder.narrowed(subset), rows, encoder.classes, quiet=True)
+            scores[subset] = Raster().score_counts(counts)[Raster.measure]
+            advance()
+    return describe_counts(counts, encoder.classes, rows, config.seed) | summarize(scores, encoder.channels)
 
 
 def _classify(encoder: FrozenModel, inputs: Inputs, chosen: Sequence[Subset]) -> Outputs:

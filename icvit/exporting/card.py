@@ -10,6 +10,7 @@ from icvit import __version__
 from icvit.exporting import to_onnx
 from icvit.exporting.card_code import card_code
 from icvit.runs.run import Run
+from icvit.targets.measures import headlines, title, written
 from icvit.weights.description import Description
 from icvit.weights.store import Weights
 
@@ -26,7 +27,9 @@ SCALINGS = {
 def model_card(weights: Weights, library: str, usage: str, scores: Sequence[dict[str, Any]]) -> str:
     """Markdown, with the front matter of the Hugging Face Hub. `usage` is the code that loads it in that `library`."""
     description, vit = weights.description, weights.description.backbone
-    task = "image-classification" if description.finetuned else "image-feature-extraction"
+    target = description.target()
+    task = "image-segmentation" if target.per_pixel else "image-classification"
+    task = task if description.finetuned and target.truth_noun == "class" else "image-feature-extraction"
     kind = description.kind()
     parameters = sum(tensor.numel() for tensor in weights.tensors.values())
     sections = [
@@ -54,18 +57,24 @@ def model_card(weights: Weights, library: str, usage: str, scores: Sequence[dict
 def _preprocessing(description: Description) -> str:
     alone = description.finetuned is None and description.backbone.in_channels == 1
     side, rest = ("long", "pad the other with zeros") if description.fit == "pad" else ("short", "take the centre")
-    return (
-        f"{SCALINGS[description.normalize]} Missing pixels become 0. Then resize the {side} side to "
-        f"{description.backbone.image_size} px (bicubic, antialiased) and {rest}."
-        + (" The model sees one channel at a time." if alone else "")
-    )
+    size = description.backbone.image_size
+    geometry = f"Then resize the {side} side to {size} px (bicubic, antialiased) and {rest}."
+    if spans := [f"{source.span} px for {_text(source.name)}" for source in description.sources if source.span]:
+        geometry = f"Centre the image on a square of zeros ({', '.join(spans)}), and resize that to {size} px."
+    if description.target().per_pixel:
+        geometry = (
+            f"Never resize: the model takes windows of {size} x {size} px, and gives logits for each pixel. "
+            "`icvit predict` overlaps them by a quarter and blends their logits."
+        )
+    alone_note = " The model sees one channel at a time." if alone else ""
+    return f"{SCALINGS[description.normalize]} Missing pixels become 0. {geometry}{alone_note}"
 
 
 def _data(description: Description, library: str) -> list[str]:
-    sections = []
+    sections, noun = [], description.target().outputs_noun
     for number, source in enumerate(description.sources):
         graph = f" Its graph is `{to_onnx.file_name(number)}`." if library == "onnx" and description.finetuned else ""
-        classes = f" Classes, in the order of the logits: {', '.join(map(_text, source.classes))}."
+        classes = f" Its {noun}, in the order of the logits: {', '.join(map(_text, source.classes))}."
         rows = [(c.name, *(f"{value:.6g}" for value in (c.mean, c.std, c.min, c.max))) for c in source.channels]
         sections += [
             f"### {_text(source.name)}",
@@ -84,18 +93,21 @@ def _recipe(weights: Weights) -> list[str]:
 
 
 def _scores(scores: Sequence[dict[str, Any]]) -> str:
+    measures = list(dict.fromkeys(name for score in scores for name in headlines(score)))
     rows = [
         (
             *(score[key] for key in ("protocol", "source", "split")),
             ", ".join(score["channels"]),
-            *(f"{score[key]:.1%}" for key in ("accuracy", "macro_f1")),
+            *(written(name, score.get(name)) for name in measures),
             score["changed_settings"] or "default",
         )
         for score in scores
     ]
     if not rows:
         return "None were measured for these weights. Run `icvit eval` on them, then export again."
-    return _table(["Protocol", "Data", "Split", "Channels", "Accuracy", "Macro F1", "Settings"], rows)
+    return _table(
+        ["Protocol", "Data", "Split", "Channels", *(title(name, heading=True) for name in measures), "Settings"], rows
+    )
 
 
 def _table(titles: Sequence[str], rows: Iterable[Sequence[object]]) -> str:

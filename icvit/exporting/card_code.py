@@ -52,14 +52,15 @@ whole, centre = numpy.arcsinh((numpy.stack([own, centre]) - mean + usual) / unit
 levels = [whole, centre, centre - whole, numpy.arcsinh(spread / unit) - numpy.arcsinh(std / unit)]
 levels = numpy.nan_to_num(numpy.concatenate(levels, axis=2)[..., 0]).astype(numpy.float32)"""
 RESIZE = """\
-if (height, width) != ({size}, {size}):
+if (height, width, {whole}) != ({size}, {size}, {size}):
     from PIL import Image
 
-    rows, columns = (max(1, {size} * side // {side}(height, width)) for side in (height, width))
+    rows, columns = (max(1, {size} * side // {whole}) for side in (height, width))
     y, x = (round((side - {size}) / 2) for side in (rows, columns))
     resized = (Image.fromarray(plane).resize((columns, rows), Image.BICUBIC) for image in images for plane in image)
     images = numpy.stack([plane.crop((x, y, x + {size}, y + {size})) for plane in resized])
     images = images.reshape(len(raw), -1, {size}, {size})"""
+WINDOWS = 'assert (height, width) == ({size}, {size}), "Cut the images into windows of this size."'
 FEATURES = """\
 outputs = numpy.array(tokens.tolist())
 parts = [outputs[:, 0], outputs[:, {leading} :].mean(axis=1)]"""
@@ -74,9 +75,12 @@ JOIN = "features = numpy.hstack(parts).reshape(len(raw), -1)  # as in `icvit emb
 def card_code(description: Description, library: str, usage: str) -> str:
     """`usage` runs the model in that `library`: on `planes`, or on `images` if it is finetuned."""
     if library == "icvit":
-        return usage.format(choice=f"source={description.sources[0].name!r}" if description.sources else PER_IMAGE)
+        code = usage.format(choice=f"source={description.sources[0].name!r}" if description.sources else PER_IMAGE)
+        return code + ("\npredictions = model.predict(raw)" if description.finetuned else "")
     vit, normalize = description.backbone, description.normalize
     own = BY_OWN.format(axes=(2, 3) if normalize == "per-image" else (0, 2, 3))
+    span = description.sources[0].span if description.sources else None
+    whole = span or f"{'max' if description.fit == 'pad' else 'min'}(height, width)"
     lines = [
         "import json, numpy, pathlib\n",
         "pixels, (height, width) = raw.astype(float), raw.shape[2:]",
@@ -84,7 +88,7 @@ def card_code(description: Description, library: str, usage: str) -> str:
         *([own] if normalize == "per-image" or not description.sources else []),
         *([EQUAL_EXPOSURE] if normalize == "exposure" else []),
         f"\n{LEVELS}\n" if normalize == "levels" else Z_SCORES,
-        RESIZE.format(size=vit.image_size, side="max" if description.fit == "pad" else "min"),
+        (WINDOWS if description.target().per_pixel else RESIZE).format(size=vit.image_size, whole=whole),
     ]
     if description.finetuned:
         return "\n".join([*lines, "", usage])

@@ -10,12 +10,14 @@ from icvit.inference.encoders.base import Encoder, Outputs
 from icvit.inference.frozen_model import FrozenModel
 
 
-def metadata_columns(rows: pa.Table, taken: Container[str] = ()) -> dict[str, pa.ChunkedArray]:
+def metadata_columns(
+    rows: pa.Table, taken: Container[str] = (), prefix: str = "Metadata_"
+) -> dict[str, pa.ChunkedArray]:
     """Named as pycytominer expects. A column of the user's gets a `_` where its name is ours too."""
-    columns = {f"Metadata_{name}": rows[name] for name in ("id", "label", "split", "group")}
+    columns = {prefix + name: rows[name] for name in ("id", "label", "split", "group")}
     for name in rows.column_names:
         if name.startswith(USER_COLUMN_PREFIX):
-            title = "Metadata_" + name.removeprefix(USER_COLUMN_PREFIX).removeprefix("Metadata_")
+            title = prefix + name.removeprefix(USER_COLUMN_PREFIX).removeprefix(prefix)
             while title in columns or title in taken:
                 title += "_"
             columns[title] = rows[name]
@@ -30,7 +32,7 @@ def _prediction_columns(encoder: Encoder, outputs: Outputs) -> dict[str, pa.Arra
     """They are metadata to pycytominer, which would else take them for features."""
     if "logits" not in outputs or not isinstance(encoder, FrozenModel):
         return {}
-    predicted = encoder.target.columns(outputs["logits"], encoder.classes)
+    predicted = encoder.predicted_columns(outputs["logits"])
     columns = {f"Metadata_{name}": pa.array(values) for name, values in predicted.items()}
     if (weights := outputs.get("channel_weights")) is not None:
         columns |= {

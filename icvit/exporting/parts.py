@@ -40,7 +40,8 @@ class PartedTable:
         require(found, f"{self.out} exists and icvit did not write it. Choose another --out.")
         theirs, ours = self.deciding(found), self.deciding(self.record)
         changed = [f"{key}: {theirs.get(key)} -> {value}" for key, value in ours.items() if theirs.get(key) != value]
-        opening = f"{self.out} holds other features. Choose another --out, or replace it with --overwrite."
+        holds = found.get("holds", "features")
+        opening = f"{self.out} holds other {holds}. Choose another --out, or replace it with --overwrite."
         require(not changed or found == self.replaces, "\n  ".join([opening, *changed]))
         return not changed
 

@@ -52,7 +52,7 @@ class _Finetuned(nn.Module):
         self.register_buffer("ids", torch.tensor(list(model.channel_ids[source].values())))
 
     def forward(self, images: Tensor, channels: Tensor, levels: Tensor | None = None) -> tuple[Tensor, Tensor]:
-        """(B, k, S, S), those k channels' places among the source's, and (B, k, L) -> (B, D), (B, classes)."""
+        """(B, k, S, S), those k channels' places among the source's, and (B, k, L) -> (B, D), (B, outputs, ...)."""
         pooled, logits = self.model(images, self.ids[channels], self.source, levels)
         return pooled.feature, logits
 

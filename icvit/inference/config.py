@@ -6,7 +6,9 @@ from typing import Literal
 from icvit.data.images import Fit, Interpolation
 from icvit.hardware import AttentionKernel, Precision
 from icvit.models.config import ViTConfig
-from icvit.ranges import Count, Natural
+from icvit.ranges import BelowOne, Count, Natural
+
+OVERLAP = 0.25
 
 
 @dataclass
@@ -44,3 +46,8 @@ class EmbedConfig:
     precision: Precision = "auto"  # as in training
     compile: Literal["auto", "true", "false"] = "auto"  # as in training
     attention: AttentionKernel = "auto"  # as in training
+
+
+@dataclass
+class PredictConfig(EmbedConfig):
+    overlap: BelowOne = OVERLAP  # for maps: the share of a window's side that its neighbour covers too

@@ -15,7 +15,7 @@ from icvit.data.scaling import level_count
 from icvit.data.shards import Channel
 from icvit.errors import require
 from icvit.inference.config import EmbedConfig, FeatureConfig
-from icvit.inference.encoders.base import Encoder, Outputs, join_channels
+from icvit.inference.encoders.base import Encoder, Outputs, join_channels, join_grids
 from icvit.models.channel_vit import ChannelViT
 from icvit.models.levels import level_features
 from icvit.models.pooling import Tokens
@@ -47,6 +47,8 @@ class FrozenModel(Encoder):
         self.width, self.normalize = backbone.width, description.normalize
         self.joins_channels = description.finetuned is not None or backbone.in_channels > 1
         self.fit = config.input.fit or description.fit
+        if description.finetuned and not config.input.fit:
+            self.span = description.sources[self.trained_source].span
         self.appends_levels = bool(level_count(description.normalize)) and not description.finetuned
         require(config.features.blocks <= backbone.depth, f"features.blocks can be at most {backbone.depth}.")
         fused = description.sources[0].channel_names if backbone.in_channels > 1 else []
@@ -84,7 +86,12 @@ class FrozenModel(Encoder):
         if isinstance(self.model, ChannelViT):
             pooled, logits = self.model(inputs.planes, self.ids(), self.trained_source, inputs.levels)
             weights = {} if pooled.channel_weights is None else {"channel_weights": pooled.channel_weights}
-            return {"features": pooled.feature[:, None], "logits": logits, **weights}
+            # Maps come from `pixel_logits`: these images may have been resized.
+            return {
+                "features": pooled.feature[:, None],
+                **({} if self.target.per_pixel else {"logits": logits}),
+                **weights,
+            }
         choice = features or self.config.features
         found = self.model.features(self._in_slots(inputs.planes, make_up=True), choice.blocks, choice.mean_patch)
         if self.appends_levels and choice.levels is not False:
@@ -92,6 +99,20 @@ class FrozenModel(Encoder):
             levels = rearrange(levels, "b (g c) l -> b g (c l)", g=found.shape[1])
             found = torch.cat([found, level_features(levels, self.description.backbone.width)], dim=2)
         return {"features": join_channels(found, choice)}
+
+    def pixel_logits(self, inputs: Inputs) -> Tensor:
+        return self.model(inputs.planes, self.ids(), self.trained_source, inputs.levels)[1]
+
+    def grid_features(self, inputs: Inputs) -> Tensor:
+        """The last block's patch tokens and, as those do not tell it, how bright the window was."""
+        grids = join_grids(self.tokens(inputs).patches.unflatten(2, (self.grid, -1)), self.config.features)
+        if not self.appends_levels or self.config.features.levels is False:
+            return grids
+        return torch.cat([grids, inputs.levels.flatten(1)[:, None, None].expand(*grids.shape[:3], -1)], dim=3)
+
+    def predicted_columns(self, logits: Tensor) -> dict[str, Any]:
+        require(logits.isfinite().all(), "The predictions are not all finite. Try precision=fp32.")
+        return self.target.columns(logits, self.classes)
 
     def tokens(self, inputs: Inputs) -> Tokens:
         """The last block's output, after the final norm."""

@@ -1,7 +1,6 @@
 """A class for every pixel of whole images."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import TYPE_CHECKING
 
 import numpy as np
 import pyarrow as pa
@@ -10,16 +9,15 @@ from torch import Tensor
 from icvit.data.images import Inputs
 from icvit.data.shards import UNLABELLED
 from icvit.errors import require
-from icvit.inference.tiling import OVERLAP, Scene, Strip, blend
-
-if TYPE_CHECKING:
-    from icvit.inference.frozen_model import FrozenModel
+from icvit.inference.config import OVERLAP
+from icvit.inference.encoders.base import Encoder
+from icvit.inference.tiling import Scene, Strip, blend
 
 BATCH_PIXELS = {"cpu": 2**16, "cuda": 2**22}  # the decoder has dozens of values for each
 
 
 def label_strips(
-    model: "FrozenModel",
+    model: Encoder,
     scenes: Iterable[Scene],
     pixels: int,
     overlap: float = OVERLAP,
@@ -30,7 +28,7 @@ def label_strips(
     The scenes have about so many `pixels` in all. `logits` takes the place of the model's own head.
     """
     size, planes = model.size, len(model.channels)
-    head, windows = logits or (lambda inputs: model(inputs)["logits"]), pixels / (size * (1 - overlap)) ** 2
+    head, windows = logits or model.pixel_logits, pixels / (size * (1 - overlap)) ** 2
 
     def forward(batch: list[np.ndarray]) -> Tensor:
         inputs = model.inputs(model.preprocessing.scale(batch))
@@ -59,7 +57,7 @@ def whole_maps(strips: Iterable[tuple[Scene, np.ndarray]]) -> Iterator[np.ndarra
             parts = []
 
 
-def packed_scenes(model: "FrozenModel", rows: pa.Table) -> Iterator[Scene]:
+def packed_scenes(model: Encoder, rows: pa.Table) -> Iterator[Scene]:
     """`rows` of the model's source."""
     channels = model.source.channel_indices(model.channels)
     for shard, slot in zip(rows["shard"].to_pylist(), rows["slot"].to_pylist(), strict=True):

@@ -6,15 +6,13 @@ Windows are batched across rows and images, and a map is handed on in strips, so
 import itertools
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from icvit.data.images import copy_valid, pad_with
-
-OVERLAP = 0.25  # of a window's side
 
 
 @dataclass(eq=False)
@@ -26,7 +24,8 @@ class Scene:
     block: int = 1  # rows are read in multiples of this many, so that a compressed tile is decoded once
 
     @classmethod
-    def of(cls, image: np.ndarray, nodata: float | None = None) -> Self:
+    def of(cls, image: Any, nodata: float | None = None) -> Self:
+        """Of an array or a tensor (C, H, W)."""
         return cls(image.shape[1], image.shape[2], lambda rows: image[:, rows], nodata, image.shape[1])
 
 
@@ -119,7 +118,7 @@ def _bands(scene: Scene, tops: list[int], size: int) -> Iterator[np.ndarray]:
             start, end = end, min(bottom + -bottom % scene.block, scene.height)
             blocks.append((start, scene.read(slice(start, end))))
         parts = [rows[:, max(top - at, 0) : bottom - at] for at, rows in blocks]
-        yield parts[0] if len(parts) == 1 else (np.ma if np.ma.isMA(parts[0]) else np).concatenate(parts, axis=1)
+        yield parts[0] if len(parts) == 1 else np.concatenate(parts, axis=1)
 
 
 class _Canvas:

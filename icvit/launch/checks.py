@@ -8,12 +8,12 @@ from typing import Any
 import torch
 
 from icvit import config as configs
-from icvit.commands import embed
+from icvit.commands import embed, predict
 from icvit.commands.train import dry_run
 from icvit.distributed import BatchLayout
 from icvit.errors import require
 from icvit.evaluation.config import EvalConfig
-from icvit.inference.config import EmbedConfig
+from icvit.inference.config import EmbedConfig, PredictConfig
 from icvit.inference.opening import NamedEncoder, load_all
 from icvit.launch.sweep import Command
 from icvit.methods.base import DEFAULT_METHODS
@@ -22,7 +22,7 @@ from icvit.runs.status import Status
 from icvit.training.request import RunRequest
 
 TRAINING = tuple(DEFAULT_METHODS)
-SCORING = {"embed": EmbedConfig, "eval": EvalConfig}
+SCORING = {"embed": EmbedConfig, "predict": PredictConfig, "eval": EvalConfig}
 
 
 @dataclass
@@ -67,6 +67,9 @@ def _check_scoring(command: Command) -> Checked:
         embed.prepare(
             arguments["settings"], cpu, arguments["weights"], arguments["data"], out, channels, arguments["overwrite"]
         )
+    elif command.name == "predict":
+        rest: dict[str, Any] = arguments | {"out": Path(arguments["out"]).expanduser()}
+        predict.prepare(rest.pop("settings"), cpu, **rest)
     elif not arguments["features"]:  # those come with a benchmark's own folder, and not with shards
         require(arguments["weights"], "eval needs --weights. Give a run or an export.")
         sources = open_sources(arguments["data"])

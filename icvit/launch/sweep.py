@@ -63,6 +63,10 @@ def _at(command: Command, point: Sequence[tuple[str, str]]) -> Command:
     if command.arguments.get("out"):
         out = Path(command.arguments["out"])
         command = command.changed(
-            out=str(out.with_stem(f"{out.stem}_{label}") if command.name == "embed" else out / label)
+            out=str(
+                out.with_stem(f"{out.stem}_{label}")
+                if command.name in ("embed", "predict") and out.suffix
+                else out / label
+            )
         )
     return replace(command, label=label)

@@ -81,13 +81,18 @@ def _cut(
         channels = layout.channel_order(entry, header)
         pixel_bytes = len(header.channels) * np.dtype(layout.dtype).itemsize
         _check_size(header, pixel_bytes, options, first_row)
-        for plane in itertools.product(*([(axis, index) for index in range(size)] for axis, size in header.planes)):
+        for plane, marks in each_plane(header):
             for window in _windows(entry, header, options):
-                marks = [header.part, *(f"{axis.lower()}{index}" for axis, index in plane)]
-                marks.append(f"y{window.y}x{window.x}" if options.tile else "")
-                suffix = "".join(f"#{mark}" for mark in marks if mark)
+                suffix = marks + (f"#y{window.y}x{window.x}" if options.tile else "")
                 block = _block(window, header, pixel_bytes, FIELD_BYTES if entry.mask else BLOCK_BYTES)
                 yield Sample(next(rows), entry, suffix, series, plane, window, channels, block, files)
+
+
+def each_plane(header: Header) -> Iterator[tuple[tuple[tuple[str, int], ...], str]]:
+    """A place along each of the header's `planes`, and what the id of that series and plane ends with."""
+    for plane in itertools.product(*([(axis, index) for index in range(size)] for axis, size in header.planes)):
+        marks = header.part, *(f"{axis.lower()}{index}" for axis, index in plane)
+        yield plane, "".join(f"#{mark}" for mark in marks if mark)
 
 
 def _check_size(header: Header, pixel_bytes: int, options: Options, earlier_samples: int) -> None:

@@ -8,6 +8,8 @@ from typing import Any
 
 from icvit.errors import require
 from icvit.files import write_csv, write_text
+from icvit.targets import measures
+from icvit.targets.measures import headlines, main_score, points, written
 from icvit.weights.sidecar import read_json
 
 Result = dict[str, Any]
@@ -28,7 +30,7 @@ def with_partials(results: Sequence[Result]) -> list[Result]:
 def by_problem(results: Sequence[Result]) -> dict[str, list[Result]]:
     """By source and label, best first."""
     problems = defaultdict(list)
-    for result in sorted(results, key=lambda result: -result["accuracy"]):
+    for result in sorted(results, key=lambda result: -main_score(result)[1]):
         problems[result["source"], result.get("label")].append(result)
     order = dict.fromkeys((result["source"], result.get("label")) for result in results)
     return {f"{source}, by {label}" if label else source: problems[source, label] for source, label in order}
@@ -43,7 +45,7 @@ def caption(results: Sequence[Result]) -> str:
     chosen_here = results[0]["protocol"] == "linear" and results[0]["split"] == "val"
     notes = {
         "The probe was chosen on these rows, so the scores are optimistic.": chosen_here,
-        "Differences are in points and paired over groups, with intervals that hold together at 95%. Within noise "
+        "Differences are paired over groups, with intervals that hold together at 95%. Within noise "
         "means that these rows cannot tell it from the best.": any("difference" in result for result in results),
     }
     return " ".join(note for note, applies in notes.items() if applies)
@@ -56,20 +58,27 @@ def table(results: Sequence[Result]) -> tuple[list[str], dict[str, list[list[str
         for name, members in by_problem(results).items()
     }
     every = [row for rows in sections.values() for row in rows]
-    headings = [heading for heading in every[0] if any(row[heading] for row in every)]
-    return headings, {name: [[row[key] for key in headings] for row in rows] for name, rows in sections.items()}
+    known = dict.fromkeys(["weights", *(key for result in results for key in _scores(result)), *every[0]])
+    headings = [heading for heading in known if any(row.get(heading) for row in every)]
+    return headings, {name: [[row.get(key, "") for key in headings] for row in rows] for name, rows in sections.items()}
+
+
+def _scores(result: Result) -> dict[str, str]:
+    measure, _, ends = main_score(result)
+    first, *others = ((measures.title(name), written(name, result[name])) for name in headlines(result))
+    interval = ("-" if measure in measures.FRACTIONS else " to ").join(points(measure, end) for end in ends)
+    stated = measures.interval_key(measure) in result  # a target of the user's may give none
+    return dict([first, ("95% interval", interval or "too few groups" * stated), *others])
 
 
 def _cells(result: Result) -> dict[str, str]:
     difference, rate = result.get("difference", {}), result.get("images_per_s")
-    ends = " to ".join(f"{100 * end:+z.1f}" for end in difference.get("interval") or ())
-    behind = f"{100 * difference['value']:z.1f}" if difference.get("verdict", "best") != "best" else ""
+    measure = difference.get("measure", "")
+    ends = " to ".join(points(measure, end, "+") for end in difference.get("interval") or ())
+    behind = points(measure, difference["value"]) if difference.get("verdict", "best") != "best" else ""
     return {
         "weights": result["weights"],
-        "accuracy": f"{result['accuracy']:.1%}",
-        "95% interval": "-".join(f"{100 * end:.1f}" for end in result["interval"] or ()) or "too few groups",
-        "macro F1": f"{result['macro_f1']:.1%}",
-        "mAP": f"{result['mean_average_precision']:.1%}" if "mean_average_precision" in result else "",
+        **_scores(result),
         "from the best": f"{behind} ({ends})" if ends else behind,
         "verdict": difference.get("verdict", ""),
         "features": f"{result['feature_width']:,}" if "feature_width" in result else "",

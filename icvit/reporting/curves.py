@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from icvit.reporting.pictures import COLOURS, Chart, Line, Scale, line_chart
+from icvit.targets.measures import FRACTIONS, title
 
 Metrics = Sequence[Mapping[str, Any]]
 
@@ -45,8 +46,13 @@ def _describe(name: str, runs: Mapping[str, Metrics]) -> Curve | None:
     if measure == "knn":
         return Curve("Validation", f"k-NN accuracy on {source}", "Frozen features, on validation rows.", "percent")
     if measure.startswith("val_") and source:
-        title = measure.removeprefix("val_").replace("_", " ").capitalize().replace("f1", "F1")
-        return Curve("Validation", f"{title} on {source}", "With all channels, on validation rows.", "percent")
+        measure, note = measure.removeprefix("val_"), "With all channels, on validation rows."
+        return Curve(
+            "Validation",
+            f"{title(measure, heading=True)} on {source}",
+            note,
+            "percent" if measure in FRACTIONS else "free",
+        )
     differs = (row[name] != row.get("loss") for rows in runs.values() for row in rows if name in row)
     if name.endswith("_loss") and any(differs):
         return Curve("Training", f"Loss term: {name.removesuffix('_loss').replace('_', ' ')}", "Before its weight.")

@@ -14,6 +14,7 @@ from icvit.errors import require
 from icvit.reporting import activations
 from icvit.reporting.matrices import Matrix, correlation_matrix
 from icvit.reporting.pictures import Chart, bar_chart, png, scatter_chart, stretch
+from icvit.reporting.predictions import Maps, caption, draw_maps
 
 FLOP_BUDGET = {"cpu": 2e12, "cuda": 2e14}  # for the map: some seconds
 MIN_IMAGES, MAX_IMAGES = 16, 400  # on the map
@@ -43,11 +44,14 @@ class Figures:
     examples: list[Example]
     charts: list[Chart] = field(default_factory=list)
     matrices: list[Matrix] = field(default_factory=list)
+    maps: Maps | None = None
 
 
 @torch.no_grad()
 def draw_figures(model: Model, dataset: ShardDataset) -> Figures:
     chosen = _choose(model, dataset)
+    if model.inference.target.per_pixel:  # the other figures would show it whole images, at a scale that it never saw
+        return Figures(dataset.source.name, dataset.channels, [], maps=draw_maps(model, dataset.rows.take(chosen)))
     labels = dataset.rows["label"].take(chosen).to_pylist()
     figures = Figures(dataset.source.name, dataset.channels, _examples(model, dataset, chosen, labels))
 
@@ -98,7 +102,8 @@ def _examples(model: Model, dataset: ShardDataset, chosen: np.ndarray, labels: S
             [png(plane, "inferno") for plane in maps],
             [png(plane) for plane in coloured],
         )
-        examples.append(Example(sample["id"], labels[place], *pictures))
+        (row,) = dataset.rows.take([chosen[place]]).to_pylist()
+        examples.append(Example(sample["id"], caption(model, row, sample["image"].numpy()), *pictures))
     return examples
 
 

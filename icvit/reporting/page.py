@@ -14,6 +14,8 @@ from icvit.reporting.curves import curve_charts
 from icvit.reporting.figures import Figures
 from icvit.reporting.pictures import COLOURS, interval_chart
 from icvit.reporting.scores import Score
+from icvit.targets import measures
+from icvit.targets.measures import main_score
 
 SIGNATURE = '<!doctype html>\n<!-- written by "icvit report" -->'
 GREY = "#8a919c"
@@ -44,24 +46,23 @@ class Subject:
 
 def _compared(results: Sequence[comparison.Result]) -> dict[str, Any]:
     """What the page shows of one `icvit eval`."""
-    scored = [result for result in comparison.with_partials(results) if "accuracy" in result]
+    scored = [result for result in comparison.with_partials(results) if measures.headlines(result)]
     failed = [result for result in results if "error" in result]
     charts = []
     for name, members in comparison.by_problem(scored).items():
         colours = [GREY if each.get("difference", {}).get("verdict") == "worse" else COLOURS[0] for each in members]
-        rows = [
-            (each["weights"], each["accuracy"], each["interval"] or (), c)
-            for each, c in zip(members, colours, strict=True)
-        ]
-        charts.append(interval_chart(name, "Accuracy with its 95% interval. Grey is worse than the best.", rows))
+        rows = [(each["weights"], *main_score(each)[1:], c) for each, c in zip(members, colours, strict=True)]
+        measure = main_score(members[0])[0]
+        note = f"{measures.title(measure, heading=True)} with its 95% interval. Grey is worse than the best."
+        charts.append(interval_chart(name, note, rows, percent=measure in measures.FRACTIONS))
     words = {"title": comparison.title(scored), "caption": comparison.caption(scored)}
     return words | {"table": comparison.table(scored), "charts": charts, "matrices": [], "failed": failed}
 
 
 def render(subjects: Sequence[Subject], comparisons: Sequence[Sequence[comparison.Result]] = ()) -> str:
     environment = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
-    environment.filters["percent"] = lambda value: f"{value:.1%}" if isinstance(value, int | float) else ""
+    environment.globals["measures"] = measures
     template = environment.from_string((files("icvit.reporting") / "page.html").read_text("utf-8"))
     curves = curve_charts({subject.name: subject.metrics for subject in subjects})
-    compared = [_compared(results) for results in comparisons if any("accuracy" in result for result in results)]
+    compared = [_compared(results) for results in comparisons if any(map(measures.headlines, results))]
     return f"{SIGNATURE}\n{template.render(subjects=subjects, curves=curves, compared=compared, version=__version__)}\n"

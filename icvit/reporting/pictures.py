@@ -86,8 +86,10 @@ def bar_chart(title: str, note: str, values: Mapping[str, float], number_format:
     return chart
 
 
-def interval_chart(title: str, note: str, rows: Sequence[tuple[str, float, Sequence[float], str]]) -> Chart:
-    """Each row has a name, a fraction, the ends of its interval if it has one, and a colour."""
+def interval_chart(
+    title: str, note: str, rows: Sequence[tuple[str, float, Sequence[float], str]], percent: bool
+) -> Chart:
+    """Each row has a name, a score, the ends of its interval if it has one, and a colour."""
     chart = Chart(title, note)
     with _drawing(chart, 0.5 + 0.26 * len(rows)) as axes:
         for place, (_, value, ends, colour) in enumerate(rows):
@@ -96,7 +98,8 @@ def interval_chart(title: str, note: str, rows: Sequence[tuple[str, float, Seque
         axes.set_yticks(range(len(rows)), [_tick(name) for name, *_ in rows])
         axes.set_ylim(len(rows) - 0.5, -0.5)
         axes.xaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10]))
-        axes.xaxis.set_major_formatter(lambda share, _: f"{share * 100:.4g}%")
+        if percent:
+            axes.xaxis.set_major_formatter(lambda share, _: f"{share * 100:.4g}%")
         axes.grid(axis="x", color="#e6e8ec")
     return chart
 
@@ -123,6 +126,16 @@ def scatter_chart(title: str, note: str, points: np.ndarray, labels: Sequence[st
     return chart
 
 
+def agreement_chart(title: str, note: str, pairs: np.ndarray) -> Chart:
+    """(n, 2): the truth and the prediction."""
+    chart = Chart(title, note)
+    with _drawing(chart, 3.2) as axes:
+        axes.plot([pairs.min(), pairs.max()], [pairs.min(), pairs.max()], color="#8a919c", linewidth=1)
+        axes.scatter(pairs[:, 0], pairs[:, 1], 10, COLOURS[0], alpha=0.6, lw=0)
+        axes.set(xlabel="truth", ylabel="prediction")
+    return chart
+
+
 @contextmanager
 def _drawing(chart: Chart, height: float) -> Iterator[Axes]:
     with matplotlib.rc_context(STYLE), warnings.catch_warnings():
@@ -143,11 +156,11 @@ def stretch(values: np.ndarray, axis: tuple[int, ...]) -> np.ndarray:
     return ((values - low) / np.where(high > low, high - low, 1)).clip(0, 1)
 
 
-def png(values: np.ndarray, colour_map: str | None = None) -> str:
-    """(H, W) or (H, W, 3) from 0 to 1."""
+def png(values: np.ndarray, colour_map: str | None = None, side: int = THUMBNAIL, smooth: bool = True) -> str:
+    """(H, W) or (H, W, 3) from 0 to 1. Unless it is `smooth`, shrinking it makes no new colours."""
     coloured = matplotlib.colormaps[colour_map](values)[..., :3] if colour_map else values
     image, file = Image.fromarray((coloured * 255).round().astype(np.uint8)), io.BytesIO()
-    image.thumbnail((THUMBNAIL, THUMBNAIL))
+    image.thumbnail((side, side), Image.Resampling.BICUBIC if smooth else Image.Resampling.NEAREST)
     image.save(file, "png")
     return _data_uri("image/png", file)
 

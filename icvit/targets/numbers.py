@@ -51,7 +51,7 @@ class Number(Target):
         return ((logits - truth.to(logits.dtype)) * weights).square().mean(dim=1)
 
     def score(self, predictions: Tensor, truth: Tensor) -> dict[str, float]:
-        return _scores(_terms(predictions, truth).sum(axis=0))
+        return number_scores(error_terms(predictions, truth).sum(axis=0))
 
     def details(
         self, predictions: Tensor, truth: Tensor, names: Sequence[str], groups: pa.ChunkedArray, seed: int
@@ -59,12 +59,12 @@ class Number(Target):
         shown = np.random.default_rng(seed).permutation(len(truth))[:PLOTTED]
         return (
             super().details(predictions, truth, names, groups, seed)
-            | intervals(_terms(predictions, truth), groups, seed, _scores)
+            | intervals(error_terms(predictions, truth), groups, seed, number_scores)
             | {"target": names[0], "pairs": np.column_stack([truth[shown], predictions[shown]]).tolist()}
         )
 
 
-def _terms(predictions: Tensor, truth: Tensor) -> np.ndarray:
+def error_terms(predictions: Tensor, truth: Tensor) -> np.ndarray:
     """(n, 5), whose sums over any rows give their scores."""
     true = truth.double().numpy()[:, 0]
     require(np.ptp(true) > 0, "The rows to be scored all have one value, which gives no R². Add rows with others.")
@@ -72,7 +72,7 @@ def _terms(predictions: Tensor, truth: Tensor) -> np.ndarray:
     return np.column_stack([np.ones(len(true)), abs(errors), errors**2, centred, centred**2])
 
 
-def _scores(sums: np.ndarray) -> dict[str, float]:
+def number_scores(sums: np.ndarray) -> dict[str, float]:
     absolute, squared, mean, mean_square = sums[1:] / sums[0]
     variance = mean_square - mean**2
     r2 = 1 - squared / variance if variance > 1e-9 * mean_square else np.nan  # a resample may hold one value

@@ -21,6 +21,7 @@ from icvit.targets.train_windows import TrainWindows, label_rasters
 
 TOKENS_PER_WIDTH = 8  # in a window; with more, attention over all channels costs more than the rest of a block
 MOST_GAIN = 0.7
+MANY_CHANNELS = 100
 
 
 class Raster(Target):
@@ -56,7 +57,10 @@ class Raster(Target):
         # Where pixels differ by as much as they measure, as in fluorescence, so do exposures. Reflectances do neither.
         contrast = np.median([c.std**2 / (c.std**2 + c.mean**2 or 1) for c in channels])
         gain = {"jitter": 0.8, "brightness": round(MOST_GAIN * float(contrast), 3), "contrast": 0.0, "shift": 0.0}
+        many = max(len(source.channel_names) for source in sources) >= MANY_CHANNELS
         return {
+            # Each step draws one subset of the channels, so a spectrum needs many steps, and they are dear.
+            **({"batch_size": 8} if many else {}),
             "model.image_size": window_size(sources, vit, vit.image_size),
             "distort.slide": 0.0,  # a window lies anywhere already
             "mix.strength": 0.0,
@@ -85,9 +89,6 @@ class Raster(Target):
         losses = F.cross_entropy(logits, truth, reduction="none", ignore_index=UNLABELLED, label_smoothing=smoothing)
         return (weights[truth] * losses).sum(dim=(1, 2)) / (truth != UNLABELLED).sum(dim=(1, 2)).clamp(min=1)
 
-    def columns(self, logits: Tensor, names: Sequence[str]) -> dict[str, Any]:
-        return {}
-
     def count(self, predicted: np.ndarray, labels: np.ndarray, classes: int) -> sparse.csr_array:
         """One image's confusion matrix as a row: (1, classes²). Pixels that the image lacks are left out."""
         known = (labels != UNLABELLED) & (predicted != UNLABELLED)
@@ -96,12 +97,12 @@ class Raster(Target):
 
     def score_counts(self, counts: sparse.csr_array) -> dict[str, float]:
         """Of the rows that `count` gave. The means are over the classes that occur in the truth."""
-        return _scores(_by_class(counts).sum(axis=0))
+        return pixel_scores(class_terms(counts).sum(axis=0))
 
     def details_of_counts(
         self, counts: sparse.csr_array, names: Sequence[str], groups: pa.ChunkedArray, seed: int
     ) -> dict[str, Any]:
-        by_class = _by_class(counts)
+        by_class = class_terms(counts)
         hits, true, predicted = by_class.sum(axis=0).reshape(3, -1)
         scores = per_class(hits, true, predicted, names)
         for name, hit, union in zip(names, hits, true + predicted - hits, strict=True):
@@ -112,7 +113,7 @@ class Raster(Target):
             "samples": counts.shape[0],
             "pixels": int(true.sum()),
             "measure": self.measure,
-            **intervals(by_class, groups, seed, _scores),
+            **intervals(by_class, groups, seed, pixel_scores),
             "classes": list(names),
             "per_class": scores,
             "confusion": counts.sum(axis=0).reshape(len(names), -1).tolist(),  # rows are true classes
@@ -127,7 +128,7 @@ def window_size(sources: Sequence[Source], vit: ViTConfig, largest: int) -> int:
     return min(largest, vit.patch_size * min(-(-side // vit.patch_size), affordable))
 
 
-def _by_class(counts: sparse.csr_array) -> sparse.csr_array:
+def class_terms(counts: sparse.csr_array) -> sparse.csr_array:
     """(n, classes²) -> (n, 3 classes): the hits, the true and the predicted pixels of each class."""
     classes = round(counts.shape[1] ** 0.5)
     true, predicted = (
@@ -136,7 +137,7 @@ def _by_class(counts: sparse.csr_array) -> sparse.csr_array:
     return sparse.csr_array(counts @ sparse.hstack([true * predicted, true, predicted]))
 
 
-def _scores(sums: np.ndarray) -> dict[str, float]:
+def pixel_scores(sums: np.ndarray) -> dict[str, float]:
     hits, true, predicted = sums.reshape(3, -1)
     if not true.any():  # a resample of unlabelled images
         return dict.fromkeys(("miou", "accuracy", "macro_f1"), np.nan)

@@ -16,6 +16,7 @@ from icvit.data.loader import stream
 from icvit.data.scaling import Normalization
 from icvit.data.shards import Channel, Source
 from icvit.data.sizes import has_one_size
+from icvit.errors import UserError
 from icvit.inference.config import FeatureConfig
 from icvit.inference.request import EncoderRequest
 from icvit.weights.matching import Scaling
@@ -36,6 +37,7 @@ class Encoder:
 
     name: str
     size = 0  # of its square input; 0 leaves images as they are
+    span: int | None = None  # the stored pixels that `size` covers, if all images must keep one scale
     normalize: Normalization = "dataset"
     width: int  # of one channel's features
     fingerprint: str | None = None  # of its weights; without one, features are neither cached nor resumed
@@ -56,6 +58,18 @@ class Encoder:
         """(B, C, F), or (B, 1, F) if it joins channels."""
         raise NotImplementedError
 
+    def in_windows(self) -> "Encoder":
+        """The encoder that has `grid_features` for windows of its `size`, which are cut from images as they are."""
+        return self
+
+    def grid_features(self, inputs: Inputs) -> Tensor:
+        """(B, rows, columns, F): the features at each place of a square grid."""
+        raise UserError("This encoder gives one vector an image, and label rasters need one for each place in it.")
+
+    def pixel_logits(self, inputs: Inputs) -> Tensor:
+        """(B, classes, size, size), of a model that was finetuned on label rasters."""
+        raise NotImplementedError
+
     def __call__(self, inputs: Inputs, features: FeatureConfig | None = None) -> Outputs:
         """With other `features` than the config's, if given."""
         return {"features": join_channels(self.encode(inputs), features or self.config.features)}
@@ -71,7 +85,9 @@ class Encoder:
     @property
     def preprocessing(self) -> Preprocessing:
         interpolation = self.config.input.interpolation
-        return Preprocessing(self.normalize, self.statistics, self.size, self.fit, interpolation, self.nodata)
+        return Preprocessing(
+            self.normalize, self.statistics, self.size, self.fit, interpolation, self.nodata, self.span
+        )
 
     def settings(self) -> dict[str, dict[str, Any]]:
         """`input` and `features` as they apply, for the record of an output."""
@@ -137,6 +153,11 @@ class Encoder:
 
 def join_channels(features: Tensor, choice: FeatureConfig) -> Tensor:
     return hardware.widen(features).mean(dim=1, keepdim=True) if choice.channels == "mean" else features
+
+
+def join_grids(grids: Tensor, choice: FeatureConfig) -> Tensor:
+    """(B, C, rows, columns, F) -> (B, rows, columns, C F), or the channels' mean."""
+    return join_channels(grids, choice).movedim(1, 3).flatten(3)
 
 
 @dataclass

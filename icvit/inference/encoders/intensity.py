@@ -6,15 +6,17 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from scipy.ndimage import gaussian_filter
 from torch import Tensor
 
 from icvit.data.images import Inputs, Preprocessing
-from icvit.inference.encoders.base import Encoder
+from icvit.inference.encoders.base import Encoder, join_grids
 from icvit.inference.request import EncoderRequest
 from icvit.weights.matching import Scaling
 
 QUANTILES, SIGMAS = (0.01, 0.1, 0.5, 0.9, 0.99), (1, 2, 4)
+NEIGHBOURHOOD = 5  # pixels a side
 NAMES = (
     *("mean", "std", *(f"q{100 * share:02.0f}" for share in QUANTILES)),
     *("centre", "middle", "border", "centre_contrast", "skew", "edges", *(f"texture{sigma}" for sigma in SIGMAS)),
@@ -67,7 +69,11 @@ class Intensity(Encoder):
 
     def __init__(self, request: EncoderRequest) -> None:
         super().__init__(request)
+        self.request = request
         self.scale_by(Scaling(None, "none"))
+
+    def in_windows(self) -> Encoder:
+        return _LocalIntensity(self.request)
 
     @property
     def preprocessing(self) -> Preprocessing:
@@ -78,3 +84,21 @@ class Intensity(Encoder):
 
     def encode(self, inputs: Inputs) -> Tensor:
         return inputs.levels
+
+
+class _LocalIntensity(Encoder):
+    """Each pixel's value, and the mean and standard deviation around it."""
+
+    size, width = 32, 3
+
+    def __init__(self, request: EncoderRequest) -> None:
+        super().__init__(request)
+        self.scale_by(request.scaling())
+
+    def grid_features(self, inputs: Inputs) -> Tensor:
+        planes = inputs.planes
+        mean, squares = (
+            F.avg_pool2d(part, NEIGHBOURHOOD, 1, NEIGHBOURHOOD // 2, count_include_pad=False)
+            for part in (planes, planes**2)
+        )
+        return join_grids(torch.stack([planes, mean, (squares - mean**2).relu().sqrt()], dim=-1), self.config.features)

@@ -12,7 +12,7 @@ from icvit import hardware, tensorfile
 from icvit.data.images import Inputs
 from icvit.data.shards import Channel
 from icvit.errors import UserError, first_line, require
-from icvit.inference.encoders.base import Encoder
+from icvit.inference.encoders.base import Encoder, join_grids
 from icvit.inference.request import EncoderRequest
 from icvit.weights.matching import Scaling
 
@@ -28,6 +28,7 @@ class Backbone:
     std: Sequence[float]
     size: int  # that it was trained at
     stride: int
+    grid: Callable[[Tensor], Tensor]  # the same -> (B, rows, columns, F)
     blue_first: bool = False
     resize: Callable[[int], None] = lambda size: None  # prepares the model for another size
 
@@ -88,10 +89,15 @@ class LibraryEncoder(Encoder):
         return self.joins_channels
 
     def encode(self, inputs: Inputs) -> Tensor:
-        planes = inputs.planes
+        return self._through(self.backbone.pool, inputs.planes)
+
+    def grid_features(self, inputs: Inputs) -> Tensor:
+        return join_grids(self._through(self.backbone.grid, inputs.planes), self.config.features)
+
+    def _through(self, network: Callable[[Tensor], Tensor], planes: Tensor) -> Tensor:
         images = planes[:, self.order] if self.order else planes.flatten(0, 1)[:, None]
         images = torch.addcmul(self.offset, images, self.gain).contiguous(memory_format=torch.channels_last)
-        return self.backbone.pool(images).unflatten(0, (len(planes), -1))
+        return network(images).unflatten(0, (len(planes), -1))
 
     def batch_size(self, planes: int) -> int:
         pixels = (1 if self.joins_channels else planes) * self.size**2

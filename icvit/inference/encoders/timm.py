@@ -2,6 +2,8 @@
 
 from types import ModuleType
 
+from torch import Tensor
+
 from icvit.errors import require
 from icvit.inference.encoders.library import Backbone, LibraryEncoder
 from icvit.inference.request import EncoderRequest
@@ -17,7 +19,13 @@ class Timm(LibraryEncoder):
         require(channels == 3, f"{request.address} takes {channels} channels. Give an RGB model.")
         stages = getattr(model, "feature_info", [])
         stride = max((stage["reduction"] for stage in stages if isinstance(stage, dict)), default=32)
-        backbone = Backbone(model, model, config["mean"], config["std"], size, stride)
+
+        def grid(images: Tensor) -> Tensor:
+            require(hasattr(model, "forward_intermediates"), f"{request.address} gives no grid of features.")
+            (last,) = model.forward_intermediates(images, indices=1, norm=True, intermediates_only=True)
+            return last.permute(0, 2, 3, 1)
+
+        backbone = Backbone(model, model, config["mean"], config["std"], size, stride, grid)
         if hasattr(model, "set_input_size"):  # it has a position table, or windows
             backbone.resize = lambda side: model.set_input_size(img_size=(side, side))
         return backbone

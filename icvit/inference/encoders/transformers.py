@@ -1,6 +1,7 @@
 """`transformers:NAME`, and any `hf:` model that is no plain ViT. No code from the Hub runs."""
 
 import inspect
+import math
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -56,9 +57,18 @@ class Transformers(LibraryEncoder):
             last = outputs["last_hidden_state"]
             return last.mean(dim=(2, 3)) if last.ndim == 4 else last[:, 0] if has_cls else last.mean(dim=1)
 
+        def grid(images: Tensor) -> Tensor:
+            last = model(pixel_values=images, **keywords)["last_hidden_state"]
+            if last.ndim == 4:
+                return last.permute(0, 2, 3, 1)
+            side = images.shape[-1] // stride if has_cls else math.isqrt(last.shape[1])
+            in_order = side**2 <= last.shape[1] and not hasattr(config, "mask_ratio")  # an MAE shuffles its patches
+            require(in_order, f"{place} gives no grid of features.")
+            return last[:, -(side**2) :].unflatten(1, (side, side))
+
         patch = getattr(config, "patch_size", None)
         stride = patch if isinstance(patch, int) and has_cls else STRIDE
-        backbone = Backbone(model, pool, *IMAGENET, SIZE, stride)
+        backbone = Backbone(model, pool, *IMAGENET, SIZE, stride, grid)
         if library.utils.cached_file(place, PROCESSOR, revision=revision, _raise_exceptions_for_missing_entries=False):
             _measure(library.AutoImageProcessor.from_pretrained(place, **options), backbone)
         else:

@@ -15,7 +15,6 @@ from icvit.data.labels import labelled_rows, tells_classes_apart, train_and_vali
 from icvit.data.shards import Source
 from icvit.errors import require
 from icvit.evaluation.accuracy import score_rows
-from icvit.evaluation.pixels import count_pixels
 from icvit.methods.adaptive import Values, adapt, shape_model
 from icvit.methods.base import Method, Validate
 from icvit.methods.supervised.batches import SupervisedBatches
@@ -162,9 +161,5 @@ class Supervised(Method[FinetuneConfig]):
         for number, (source, rows) in enumerate(zip(sources, self.validation, strict=True)):
             if rows is not None:
                 encoder = self.encoder(self.objective.model, source, number, levels)
-                scores[f"val_{measure}/{source.name}"] = (
-                    self.target.score_counts(count_pixels(encoder, rows, encoder.classes, True))
-                    if self.target.per_pixel
-                    else score_rows(encoder, rows, quiet=True)
-                )[measure]
+                scores[f"val_{measure}/{source.name}"] = score_rows(encoder, rows, quiet=True)[measure]
         return scores

@@ -1,0 +1,185 @@
+"""`icvit predict` for segmentation: a map of each image, of its size and in its place."""
+
+import itertools
+import re
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path, PurePosixPath
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from icvit import distributed, hardware
+from icvit.api.arrays import require_units
+from icvit.api.model import open_model
+from icvit.console import progress, say
+from icvit.data import storage
+from icvit.errors import require
+from icvit.exporting import rasters
+from icvit.inference.config import PredictConfig
+from icvit.inference.frozen_model import FrozenModel
+from icvit.inference.maps import class_values, label_strips
+from icvit.inference.opening import open_weights
+from icvit.inference.scenes import ListedScene, list_files, list_samples
+from icvit.inference.tiling import Scene
+from icvit.models.kernels import use_kernel
+from icvit.packing.entries import digest
+from icvit.packing.listings.dispatch import list_source
+from icvit.packing.options import Options, parse_reduce
+from icvit.packing.sources import open_shards, open_sources
+from icvit.weights.store import Weights
+
+SUFFIXES = (".tif", ".tiff")
+JUDGED_ROWS = 64  # across the middle of the first image, by which its units are judged
+LONGEST_NAME = 200
+
+
+class Map(NamedTuple):
+    scene: ListedScene
+    path: Path
+    geo_tags: list[rasters.Tag]
+    mark: str  # of all that decides its pixels
+
+
+class MapsJob:
+    """Maps that exist are kept, so an interrupted job goes on with the image that it was at."""
+
+    def __init__(
+        self,
+        weights: Weights,
+        data: str,
+        out: Path,
+        channels: list[str],
+        config: PredictConfig,
+        device: torch.device,
+        overwrite: bool,
+        reading: dict[str, Any],
+    ) -> None:
+        place, self.single = Path(data).expanduser(), out.suffix.lower() in SUFFIXES
+        require(
+            self.single or not (out.is_file() or out.suffix.lower() in (".csv", ".parquet", ".png", ".jpg", ".npy")),
+            f"{weights.address} predicts a class for every pixel. --out {out} must end in .tif, or be a folder.",
+        )
+        require(
+            not (place.is_dir() and out.resolve().is_relative_to(place.resolve())),
+            f"--out {out} lies in {data}, where its maps would later pass for images. Choose a place outside it.",
+        )
+        opening = _open_shards if storage.is_remote(data) or open_shards(place) else _open_files
+        self.model, scenes = opening(weights, data, channels, config, device, reading)
+        require(not self.single or len(scenes) == 1, f"{data} has {len(scenes):,} images. Give a folder as --out.")
+        self.out, self.overlap, model = out, config.overlap, self.model
+        how = weights.fingerprint, model.trained_source, model.channels, model.preprocessing, self.overlap
+        self.maps = []
+        for scene, name in zip(scenes, _names([scene.id for scene in scenes]), strict=True):
+            tags = rasters.copied_geo_tags(scene.files, scene.placement) or rasters.geo_tags_for(scene.placement)
+            path = out if self.single else out / f"{name}{'' if tags else '.ome'}.tif"
+            self.maps.append(Map(scene, path, tags, digest(*how, config.features.levels, scene.stamp)))
+        self.missing = [each for each in self.maps if not _is_written(each, overwrite)]
+
+    def run(self) -> None:
+        distributed.barrier()  # all have looked before any writes
+        mine = self.missing[distributed.rank() :: distributed.world_size()]
+        pixels = sum(height * width for height, width in (each.scene.shape for each in mine))
+        strips = label_strips(self.model, self._scenes(mine), pixels, self.overlap)
+        with progress("Mapping rows", sum(each.scene.shape[0] for each in mine)) as advance:
+            for each in mine:
+                self._write(each, strips, advance)
+        distributed.barrier()
+        kept = f" {len(self.maps) - len(self.missing):,} more were there already." * (self.maps != self.missing)
+        written = f"Wrote {self.out}" if self.single else f"Wrote {len(self.missing):,} maps to {self.out}.{kept}"
+        say(written if self.missing else f"{self.out} already holds these predictions.")
+
+    def _scenes(self, maps: Sequence[Map]) -> Iterator[Scene]:
+        for each in maps:
+            with each.scene.open() as scene:
+                yield replace(scene, nodata=self._nodata(each.scene))
+
+    def _nodata(self, scene: ListedScene) -> float | None:
+        return self.model.nodata if scene.nodata is None else scene.nodata
+
+    def _write(self, each: Map, strips: Iterator[tuple[Scene, np.ndarray]], advance: Callable[[int], None]) -> None:
+        scene, given = each.scene, self._nodata(each.scene)
+        values, nodata = class_values(self.model.classes, given)
+
+        def own_strips() -> Iterator[np.ndarray]:
+            left = scene.shape[0]
+            while left:
+                _, labels = next(strips)
+                left -= len(labels)
+                advance(len(labels))
+                yield values[labels]
+
+        stated = nodata if scene.may_lack_pixels or given is not None else None
+        rasters.write_map(
+            each.path, own_strips(), scene.shape, values.dtype, stated, scene.placement, each.geo_tags, each.mark
+        )
+
+
+def _open_shards(
+    weights: Weights,
+    data: str,
+    channels: list[str],
+    config: PredictConfig,
+    device: torch.device,
+    reading: dict[str, Any],
+) -> tuple[FrozenModel, list[ListedScene]]:
+    require(not reading, f"--{next(iter(reading), '')} is for image files, and {data} is packed already. Leave it out.")
+    source, *others = open_sources(data)
+    require(not others, f"{data} holds several sources, whose channels may differ. Give them one at a time.")
+    model = open_weights(weights, source, channels, config, device, self_contained=False)
+    return model, list_samples(source, model.channels)
+
+
+def _open_files(
+    weights: Weights,
+    data: str,
+    channels: list[str],
+    config: PredictConfig,
+    device: torch.device,
+    reading: dict[str, Any],
+) -> tuple[FrozenModel, list[ListedScene]]:
+    """Nothing is packed: a scene is read where it lies."""
+    pattern, reduce = reading.pop("pattern", None), parse_reduce(reading.pop("reduce", None))
+    axes = reading.pop("axes", "").upper() or None
+    entries = list_source(Path(data).expanduser(), pattern)
+    scenes, names = list_files(entries, Options(channels, axes, reduce, **reading))
+    opened = open_model(weights, config, names, config.stats, config.source)
+    model, first = opened.inference, scenes[0]
+    if model.statistics and opened.trained_dtype:
+        with first.open() as scene:
+            middle = scene.read(slice(scene.height // 2, min(scene.height // 2 + JUDGED_ROWS, scene.height)))
+        nodata = model.nodata if first.nodata is None else first.nodata
+        require_units([middle], model.statistics, opened.trained_dtype, nodata)
+    use_kernel(config.attention, device)
+    opened.to(device, hardware.weight_dtype(hardware.pick_precision(config.precision, device)))
+    return model, scenes
+
+
+def _names(ids: Sequence[str]) -> list[str]:
+    """Each image's path below the folder that all share, as one file name."""
+    images = [name.partition(";")[0] + "".join(re.findall(r"#[^;]*$", name) if ";" in name else []) for name in ids]
+    levels = zip(*(PurePosixPath(image).parts[:-1] for image in images), strict=False)
+    shared = len(list(itertools.takewhile(lambda folders: len(set(folders)) == 1, levels)))
+    paths = ("_".join(PurePosixPath(image).parts[shared:]) for image in images)
+    stems = (re.sub(r"(\.ome)?\.[A-Za-z]\w{1,3}(?=#|$)", "", path) for path in paths)
+    names = [re.sub(r"[^\w.+-]+", "_", stem)[-LONGEST_NAME:].lstrip("._") or "map" for stem in stems]
+    uses = Counter(map(str.casefold, names))
+    return [
+        name if uses[name.casefold()] == 1 else f"{name}-{digest(id)[:8]}" for name, id in zip(names, ids, strict=True)
+    ]
+
+
+def _is_written(each: Map, overwrite: bool) -> bool:
+    """Refuses a file that this job may not replace."""
+    if not each.path.exists():
+        return False
+    mark = rasters.mark_in(each.path)
+    require(mark, f"{each.path} exists and icvit did not write it. Choose another --out.")
+    require(
+        mark == each.mark or overwrite,
+        f"{each.path} maps another image, or with another model or settings. "
+        "Choose another --out, or replace it with --overwrite.",
+    )
+    return mark == each.mark
