@@ -3,16 +3,21 @@
 import os
 import re
 import shlex
+import shutil
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
 import submitit
+from submitit.core.utils import FailedJobError
 
-from icvit.errors import require
+from icvit import slurm
+from icvit.errors import UserError, require
 from icvit.launch import controller
 from icvit.launch.site import Site
+
+LOGS = "icvit-logs"  # for commands that write no run
 
 
 class Slurm(submitit.SlurmExecutor):
@@ -40,10 +45,32 @@ class Slurm(submitit.SlurmExecutor):
     def affinity(cls) -> int:
         return 1  # so that a script can be shown where there is no Slurm
 
+    def queue(self, tasks: Sequence[Callable[[], None]]) -> list[str]:
+        """As one array. Returns the ids of its jobs."""
+        try:
+            with outside_any_job():
+                return [job.job_id for job in self.submit_array(tasks)]
+        except FailedJobError as error:
+            raise UserError(f"Slurm refused the job. Correct the site file, then launch again.\n{error}") from error
+
     def script(self, jobs: int) -> str:
         """The batch script, as it would be submitted."""
         self.parameters["map_count"] = jobs if jobs > 1 else None
         return self._make_submission_file_text(self._submitit_command_str, "")
+
+
+def require_sbatch(site: Site) -> None:
+    require(
+        site.executor == "local" or shutil.which("sbatch"),
+        "There is no sbatch here. Launch from a login node, or set `executor: local` in the site file.",
+    )
+
+
+def requeued(task: Callable[[], None]) -> submitit.helpers.DelayedSubmission | None:
+    """submitit asks this on the time limit's warning: what to requeue, if anything."""
+    job = slurm.own_job()
+    cancelled = job is not None and slurm.state(job) not in (None, "RUNNING")  # a requeue would bring it back
+    return None if cancelled else submitit.helpers.DelayedSubmission(task)
 
 
 @contextmanager

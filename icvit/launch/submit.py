@@ -1,35 +1,29 @@
 """From a command line to queued jobs: check, freeze, submit."""
 
 import shlex
-import shutil
 import uuid
 from collections.abc import Sequence
 from contextlib import ExitStack, closing
 from pathlib import Path
 
 import yaml
-from submitit.core.utils import FailedJobError
 
 from icvit.console import say
 from icvit.errors import UserError, require
 from icvit.files import write_text
 from icvit.launch.checks import TRAINING, Checked, check, require_writable
-from icvit.launch.executors import Slurm, local_executor, outside_any_job
+from icvit.launch.executors import LOGS, Slurm, local_executor, require_sbatch
 from icvit.launch.site import Site
 from icvit.launch.sweep import Command, expand
 from icvit.launch.task import LaunchedJob, Runner
 from icvit.runs.run import Run
 from icvit.runs.status import Status
 
-SCORING_LOGS = "icvit-logs"  # for commands that write no folder
-
 
 def launch(site: Site, command: Command, sweeps: Sequence[str], run: Runner, dry_run: bool) -> str:
     """Returns what goes to stdout: the batch script in a dry run, else the ids of the queued jobs."""
-    require(
-        dry_run or site.executor == "local" or shutil.which("sbatch"),
-        "There is no sbatch here. Launch from a login node, or set `executor: local` in the site file.",
-    )
+    if not dry_run:
+        require_sbatch(site)
     logs = _log_folder(command)
     require_writable(logs)
     slurm = Slurm(site, logs, f"icvit-{command.name}") if site.executor == "slurm" else None
@@ -50,7 +44,7 @@ def launch(site: Site, command: Command, sweeps: Sequence[str], run: Runner, dry
 def _log_folder(command: Command) -> Path:
     if command.name in TRAINING:
         return Run(Path(command.arguments["out"]).expanduser().absolute()).log_folder
-    return Path(SCORING_LOGS).absolute()
+    return Path(LOGS).absolute()
 
 
 def _one_line(command: Command) -> str:
@@ -66,19 +60,18 @@ def _queue(slurm: Slurm, site: Site, jobs: Sequence[Checked], run: Runner, logs:
     with ExitStack() as locks:  # held until the runs are marked as queued, so that a quick start cannot come first
         tasks = [_freeze(job, site, run, logs, locks) for job in jobs]
         try:
-            with outside_any_job():
-                queued = slurm.submit_array(tasks)
-        except FailedJobError as error:
+            queued = slurm.queue(tasks)
+        except UserError:
             for job in jobs:
                 if job.training and not job.training.resumes:
                     job.training.run.record_file.unlink()  # so that the next launch may differ
-            raise UserError(f"Slurm refused the job. Correct the site file, then launch again.\n{error}") from error
-        for job, entry in zip(jobs, queued, strict=True):
+            raise
+        for job, id in zip(jobs, queued, strict=True):
             if job.training:
-                Status(job.training.run).write("queued", job=entry.job_id, host=None)
-            say(f"Queued job {entry.job_id}: {_one_line(job.command)}")
+                Status(job.training.run).write("queued", job=id, host=None)
+            say(f"Queued job {id}: {_one_line(job.command)}")
     say(f"Asked for {site}. Logs go to {logs}")
-    return "".join(f"{entry.job_id}\n" for entry in queued)
+    return "".join(f"{id}\n" for id in queued)
 
 
 def _run_locally(site: Site, job: Checked, run: Runner, logs: Path) -> None:

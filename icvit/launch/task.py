@@ -19,6 +19,7 @@ from icvit import __version__, hardware, slurm
 from icvit.console import say, stderr
 from icvit.data.staging import FOLDER_VARIABLE, SIZE_VARIABLE
 from icvit.errors import UserError
+from icvit.launch.executors import requeued
 from icvit.launch.site import Site
 from icvit.launch.sweep import Command
 from icvit.runs.run import Run
@@ -93,10 +94,7 @@ class LaunchedJob:
             signal.signal(signal.SIGUSR2, signal.SIG_IGN)
 
     def checkpoint(self) -> submitit.helpers.DelayedSubmission | None:
-        """submitit asks this on the time limit's warning: what to requeue, if anything."""
-        job = slurm.own_job()
-        cancelled = job is not None and slurm.state(job) not in (None, "RUNNING")  # a requeue would bring it back
-        return None if cancelled else submitit.helpers.DelayedSubmission(self)
+        return requeued(self)
 
     def _environment(self, job: submitit.JobEnvironment) -> dict[str, str]:
         """The variables that torchrun would set, and the stage."""
