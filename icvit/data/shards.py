@@ -7,6 +7,7 @@ import json
 import math
 import operator
 import re
+import threading
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -19,6 +20,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
+import zstandard
 
 from icvit.data import staging, storage
 from icvit.data.digests import image_digests, plane_digest
@@ -170,10 +172,14 @@ def encode_array(array: np.ndarray, as_released: bool = False) -> bytes:
 
 def compress_noisy(content: bytes | memoryview) -> bytes:
     """A sensor's 16-bit noise repeats only by chance. A small hash table spares finding and undoing those repeats."""
-    import zstandard
+    return _compressor(threading.get_ident()).compress(content)
 
+
+@lru_cache(maxsize=64)
+def _compressor(thread: int) -> zstandard.ZstdCompressor:
+    """Each thread keeps its own, with its buffers."""
     settings = zstandard.ZstdCompressionParameters.from_level(1, hash_log=10, min_match=7)
-    return zstandard.ZstdCompressor(compression_params=settings).compress(content)
+    return zstandard.ZstdCompressor(compression_params=settings)
 
 
 @lru_cache(maxsize=64)

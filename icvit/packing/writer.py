@@ -2,7 +2,6 @@
 
 import itertools
 import json
-import os
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass, field
@@ -130,9 +129,8 @@ def write_shard(task: ShardPlan) -> Receipt:
 def rehearse(sample: Sample, encoding: Encoding) -> tuple[int, dict[str, str]]:
     """The bytes that it would take, which are 0 for an empty tile, and its problems. Nothing is written."""
     tally = _Tally(ChannelMoments(len(encoding.layout.names)))
-    with Path(os.devnull).open("wb") as file:
-        tar = Tar(file)
-        rows = [_add_sample(tar, encoded, encoding) for encoded in _encode_block([sample], encoding, tally)]
+    tar = Tar(write=len)
+    rows = [_add_sample(tar, encoded, encoding) for encoded in _encode_block([sample], encoding, tally)]
     return tar.size + sum(8 * len(row["digests"]) for row in rows), tally.problems
 
 

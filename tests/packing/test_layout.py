@@ -5,6 +5,7 @@ import json
 import shutil
 import tarfile
 from pathlib import Path
+from unittest import mock
 
 import imagecodecs
 import numpy as np
@@ -16,6 +17,7 @@ import icvit
 from icvit.commands.inspect_shards import inspect_shards, print_shards
 from icvit.data.shards import DamagedSampleError
 from icvit.packing.sources import open_sources
+from icvit.packing.tar import CHUNK_BYTES, writing_tar
 
 
 def stored_share(source):
@@ -127,3 +129,22 @@ def test_large_planes_are_plain_zstd_and_the_cache_keeps_the_first_releases_byte
         assert imagecodecs.zstd_decode(members[-1]) == npy.getvalue()
     assert members[1] == imagecodecs.zstd_encode(npy.getvalue(), level=1)
     assert len(members[0]) < 1.1 * len(members[1])
+
+
+@pytest.mark.parametrize("sizes", [[], [CHUNK_BYTES - 512, 0], [700, 2 * CHUNK_BYTES + 1, 3_000_000, 3_000_001]])
+def test_a_tar_has_the_bytes_that_tarfile_writes(sizes):
+    rng, expected = np.random.default_rng(0), io.BytesIO()
+    with writing_tar(Path("out.tar")) as ours, tarfile.open(fileobj=expected, mode="w") as theirs:
+        for number, size in enumerate(sizes):
+            header, content = tarfile.TarInfo(f"{number}.bin"), rng.bytes(size)
+            header.size, header.mode, header.uname, header.gname = size, 0o444, "bigdata", "bigdata"
+            assert ours.add(header.name, content) == expected.tell() + 512
+            theirs.addfile(header, io.BytesIO(content))
+    assert Path("out.tar").read_bytes() == expected.getvalue()
+
+
+def test_a_failed_write_is_raised_and_leaves_no_tar(monkeypatch):
+    monkeypatch.setattr("icvit.packing.tar._ChunkedFile._write_out", mock.Mock(side_effect=OSError("No space left")))
+    with pytest.raises(OSError, match="No space"), writing_tar(Path("out.tar")) as tar:
+        tar.add("0.bin", bytes(CHUNK_BYTES))
+    assert not list(Path().iterdir())
