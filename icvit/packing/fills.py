@@ -63,7 +63,7 @@ def _is_zero_fill(pixels: np.ndarray) -> bool:
 def _is_a_region(where: np.ndarray) -> bool:
     """And not scattered pixels."""
     beside, below = (where[..., 1:] & where[..., :-1]).sum(), (where[..., 1:, :] & where[..., :-1, :]).sum()
-    return where.mean() >= LEAST_SHARE and max(beside, below) >= 0.8 * where.sum()
+    return where.mean() >= LEAST_SHARE and max(beside, below) >= 0.6 * where.sum()
 
 
 def _refusal(value: float) -> UserError:

@@ -69,5 +69,6 @@ def _pattern(values: list[list[str]], channel: int, along: list[int], wildcard: 
             name = "channel" if place == channel else f"ignore{place}"
             parts.append(f"(?P<{name}>{'|'.join(map(re.escape, values[place]))})")
         else:
-            parts.append(re.escape(values[place][0]) if len(values[place]) == 1 else wildcard)
+            fixed = len(values[place]) == 1 and not re.search(r"\d", values[place][0])  # else it may count slices
+            parts.append(re.escape(values[place][0]) if fixed else wildcard)
     return "".join(parts) + r"(?:\.ome)?\.\w+$"

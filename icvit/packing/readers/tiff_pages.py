@@ -34,7 +34,7 @@ def refusing_damage() -> Iterator[None]:
         logging.getLogger("tifffile").removeFilter(collect)
     for complaint in complaints:
         cause = complaint.rpartition("> ")[2]
-        harmless = "TiffTag" in complaint or not LOST_PIXELS.search(cause)
+        harmless = "TiffTag" in complaint or "micromanager_metadata" in complaint or not LOST_PIXELS.search(cause)
         require(harmless, f"the file is damaged or incomplete ({cause}). Copy it again.")
 
 

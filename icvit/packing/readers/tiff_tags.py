@@ -2,6 +2,7 @@
 
 import json
 import re
+from contextlib import suppress
 from typing import Any
 from xml.etree import ElementTree
 
@@ -49,8 +50,11 @@ def marker(page: TiffPage) -> str:
 
 
 def plane_metadata(page: TiffPage) -> dict[str, Any]:
-    """Micro-Manager's."""
+    """Micro-Manager's, which is among ImageJ's where each plane has a file of its own."""
     found = page.tags.valueof(MICRO_MANAGER)
+    if found is None and page.is_imagej:
+        with suppress(ValueError):
+            found = json.loads((page.parent.imagej_metadata or {}).get("Info", ""))
     return found if isinstance(found, dict) else {}
 
 
