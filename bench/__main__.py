@@ -25,6 +25,7 @@ from bench import (
     packing,
     pretraining,
     profiling,
+    reading,
     scoring,
     screens,
 )
@@ -32,7 +33,19 @@ from icvit import hardware
 from icvit.console import hushed
 from icvit.files import write_text
 
-MODULES = (pretraining, finetuning, embedding, profiling, counting, attention, loading, scoring, packing, screens)
+MODULES = (
+    pretraining,
+    finetuning,
+    embedding,
+    profiling,
+    counting,
+    attention,
+    loading,
+    scoring,
+    packing,
+    reading,
+    screens,
+)
 BENCHMARKS = {name: function for module in MODULES for name, function in module.BENCHMARKS.items()}
 
 

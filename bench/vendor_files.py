@@ -125,7 +125,8 @@ def write_lif(path, series, names):
     for number, (pixels, axes, size) in enumerate(series):
         data, strides = pixels.tobytes()[:size], dict(zip(axes, np.ascontiguousarray(pixels).strides, strict=True))
         channels = "".join(
-            f'<ChannelDescription DataType="0" ChannelTag="{3 - c if axes[-1] == "C" else 0}" NameOfMeasuredQuantity="" '
+            f'<ChannelDescription DataType="0" ChannelTag="{3 - c if axes[-1] == "C" else 0}" '
+            'NameOfMeasuredQuantity="" '
             f'Resolution="{8 * pixels.itemsize}" Min="0" Max="1" Unit="" LUTName="Gray" IsLUTInverted="0" BitInc="0" '
             f'BytesInc="{c * strides["C"]}"><ChannelProperty><Key>DyeName</Key><Value>Leica/{name}</Value>'
             "</ChannelProperty></ChannelDescription>"

@@ -12,6 +12,7 @@ from filelock import FileLock, Timeout
 from icvit.console import say
 from icvit.data.shards import MANIFEST, Source
 from icvit.errors import UserError, require, suggest
+from icvit.packing import left_out
 from icvit.packing.benchmarks import FORMATS
 from icvit.packing.entries import Entry
 from icvit.packing.listings import plate_maps
@@ -105,11 +106,12 @@ def shards(
     if dry_run:
         from icvit.commands.preview_shards import preview
 
-        listed = ((part, entries if objects else finished(entries), own) for part, entries, own in listings())
+        with left_out.counting() as passed_over:
+            found = list(listings())
+        listed = ((part, entries if objects else finished(entries), own) for part, entries, own in found)
         expand = finished if objects else None
-        return {
-            "sources": [preview(entries, out and out / part, own, expand, **common) for part, entries, own in listed]
-        }
+        previews = [preview(entries, out and out / part, own, expand, **common) for part, entries, own in listed]
+        return {"sources": [each | {"left_out": each.get("left_out", {}) | passed_over} for each in previews]}
     assert out
     sources, published = [], format is not None and "split" not in FORMATS[format].options
     for part, entries, own in listings():

@@ -1,13 +1,14 @@
 """Values that stand for missing pixels though no tag says so. One of them would ruin a channel's statistics."""
 
 import re
+import sys
 
 import numpy as np
 
 from icvit.errors import UserError
 
 HUGE = 1e20  # no instrument measures as much
-KNOWN_HUGE = (np.finfo("float32").max, np.finfo("float64").max, np.float32(9.96921e36))  # the last is netCDF's
+KNOWN_HUGE = (float(np.finfo("float32").max), sys.float_info.max, 9.969209968386869e36)  # the last is netCDF's
 LOW = (-28672, -32767, -32768, -(2**31) + 1, -(2**31))  # beside -999, -9999 and so on; the first is MODIS's
 HIGH = (9999, 32767, 65535, 99999, 2**31 - 1, 2**32 - 1)
 LEAST_SHARE = 0.01  # of the pixels, for a value that could also be saturation or darkness
@@ -35,7 +36,7 @@ def without_fills(pixels: np.ndarray, nodata: float | None, on_a_map: bool, ask:
 
 
 def _is_huge_fill(pixels: np.ndarray, value: float) -> bool:
-    return HUGE <= abs(value) < np.inf and (abs(value) in map(float, KNOWN_HUGE) or (pixels == value).sum() > 1)
+    return HUGE <= abs(value) < np.inf and (abs(value) in KNOWN_HUGE or (pixels == value).sum() > 1)
 
 
 def _is_low_fill(pixels: np.ndarray, value: float) -> bool:
@@ -54,7 +55,7 @@ def _is_zero_fill(pixels: np.ndarray) -> bool:
     """The ground outside a satellite's swath. Counts and densities fade into their zeros, and reflectances do not."""
     rest = np.abs(pixels, dtype="float64").max(axis=0)
     rest = rest[rest > 0]
-    if not (rest.size and _is_a_region(~pixels.any(axis=0))):
+    if not (rest.size and _is_a_region(np.asarray(~pixels.any(axis=0)))):
         return False
     faint = np.quantile(rest, 0.001)
     return faint > np.median(rest) / 20 and (faint > 16 or rest.max() < 1)

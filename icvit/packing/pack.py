@@ -240,8 +240,14 @@ def _existing_record(out: Path, options: Options, own: set[Path]) -> Record:
         )
         return Record(options)
     record = Record.load(out)
+    if (
+        record.layout and record.layout.colours is None
+    ):  # the first release took numbers as stored, and so must additions
+        options, record.options = replace(options, as_stored=True), replace(record.options, as_stored=True)
     differing = [
-        f"--{key}" for key, value in vars(options).items() if repr(value) != repr(getattr(record.options, key))
+        f"--{key.replace('_', '-')}"
+        for key, value in vars(options).items()
+        if repr(value) != repr(getattr(record.options, key))
     ]
     require(
         not differing,

@@ -1,5 +1,6 @@
 """Which pixels are valid, and what their numbers stand for."""
 
+import json
 from pathlib import Path
 
 import numpy as np
@@ -176,3 +177,15 @@ def test_saturation_darkness_depth_and_counts_are_no_fills(noise, save, pack):
     write("counts.tif", noise(1, 12, 14) % 9 * VALID)
     for path in list(Path().glob("*.tif")):
         assert pack(path).count() == 1
+
+
+def test_a_set_of_the_first_release_is_added_to_as_it_was_read(noise, pack):
+    tags = {"scales": [1e-4], "offsets": [0]}
+    write("a.tif", noise(1, 12, 14), tags=tags), write("b.tif", noise(1, 12, 14), tags=tags)
+    pack("a.tif", "out", as_stored=True)
+    (path,) = Path("out/index").glob("_record*")
+    record = json.loads(path.read_text())
+    del record["options"]["as_stored"], record["layout"]["colours"], record["layout"]["stated"]
+    path.write_text(json.dumps(record))
+    source = pack("b.tif", "out", append=True)
+    assert (source.count(), source.manifest.dtype) == (2, "uint16")

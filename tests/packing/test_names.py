@@ -196,3 +196,13 @@ def test_a_class_in_a_format_that_is_not_read_does_not_vanish(save, pack):
     with pytest.raises(UserError, match=r"treated/b\.oib: icvit does not read its format"):
         pack("set")
     assert pack("set", skip_bad=True).count() == 1
+
+
+def test_a_dry_run_counts_what_the_folder_and_the_files_leave_out(noise, pack):
+    Path("set").mkdir()
+    Path("set/notes.txt").write_text("a")
+    with tifffile.TiffWriter("set/a.ome.tif") as file:
+        for name in ("scan", "label image"):
+            file.write(noise(6, 7, 3, dtype="uint8"), metadata={"Name": name})
+    (found,) = pack("set", dry_run=True)["sources"]
+    assert found["left_out"] == {"files that are not images": 1, "label, overview and thumbnail pictures": 1}

@@ -44,7 +44,7 @@ def test_the_real_mcd_has_its_stated_means(pack, images):
 
 @needs_real_data
 @pytest.mark.parametrize("real", [REAL_CZI, REAL_MCD])
-@pytest.mark.parametrize("share", [0.001, 0.3, 0.6, 0.9, 0.99])
+@pytest.mark.parametrize("share", [0.001, 0.3, 0.6, 0.9, 0.9999])
 def test_a_truncated_real_file_is_refused_by_name(real, share, pack):
     content = real.read_bytes()
     Path(f"cut{real.suffix}").write_bytes(content[: int(share * len(content))])

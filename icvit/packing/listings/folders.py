@@ -42,7 +42,9 @@ def list_image(path: Path) -> list[Entry]:
         members = _members(path.parent, metadata)
         if members and [entry.id for entry in members] != [path.name]:
             return members
-    return list(_entries_of(path.parent, path.name))
+    entries = list(_entries_of(path.parent, path.name))
+    require(entries, f"{path} holds only a slide's photographs, which are never packed. Name the scan.")
+    return entries
 
 
 def list_folder(folder: Path, pattern: str | None = None) -> list[Entry]:
@@ -98,7 +100,8 @@ def _joined(folder: Path, paths: list[str], pattern: str | None) -> Found:
     """An entry for each image, whose channels, slices and frames may be files of their own."""
     images = _images(folder, paths, pattern)
     if pattern is None:
-        _check_not_one_file_per_channel(folder, [min(image.files[""].items())[1] for image in images.values()])
+        with left_out.counting():  # what the files hold is counted when they are surveyed
+            _check_not_one_file_per_channel(folder, [min(image.files[""].items())[1] for image in images.values()])
     counts = Counter(channel for image in images.values() for channel in image.files)
     usual = {channel for channel, count in counts.items() if 2 * count >= len(images)}
     stacked = [files for image in images.values() for files in image.files.values() if len(files) > 1]

@@ -34,9 +34,9 @@ class Spot(NamedTuple):
     z: Numbers
 
 
-def find_spot(path: str, groups: dict[str, Span], cut: Iterable[Span], is_well: "Wells") -> Spot:
+def find_spot(path: str, groups: dict[str, Span], cut: list[Span], is_well: "Wells") -> Spot:
     """`groups` are those of the user's pattern, and `cut` are the spans that differ between channels."""
-    cut, numbers = list(cut), defaultdict(list)
+    numbers: dict[str, list[int]] = defaultdict(list)
     tokens = [(name, span) for name, span in groups.items() if counts_planes(name, path[slice(*span)])]
     taken = [*cut, *(span for _, span in tokens)]
     for axis, (start, stop) in _tokens(path):

@@ -91,7 +91,7 @@ def _check_whole(path: Path, header: Any) -> None:
         for position in (header.directory_position, header.metadata_position, header.attachment_directory_position):
             require(position + 32 <= handle.size, CUT_SHORT)
             segment = czifile.Segment(handle, position)
-            require(segment.data_offset + segment.used_size <= handle.size, CUT_SHORT)
+            require(segment.data_offset + segment.allocated_size <= handle.size, CUT_SHORT)
 
 
 def _place(block: Any) -> planes.Place:
@@ -115,6 +115,8 @@ def _scene(path: Path, blocks: list[Any], channels: list[int]) -> Raster | None:
     (top, left), (bottom, right) = boxes[:, :2].min(axis=0).tolist(), boxes[:, 2:].max(axis=0).tolist()
 
     def stitch(tiles: list[Tile], rows: slice, columns: slice, coverage: bool = False) -> np.ndarray:
+        if len(tiles) == 1 and tiles[0][:4] == (top, left, bottom, right) and not coverage:
+            return _read_tile(path, tiles[0], (rows, columns))
         pixels = np.zeros((rows.stop - rows.start, columns.stop - columns.start, samples), bool if coverage else dtype)
         y, x = top + rows.start, left + columns.start
         for tile in tiles:
@@ -132,7 +134,7 @@ def _scene(path: Path, blocks: list[Any], channels: list[int]) -> Raster | None:
         return raster
     with left_out.counting():  # noted above
         covered = planes.assemble(found, len(channels), shape, np.dtype(bool), partial(stitch, coverage=True))
-    return replace(raster, valid=covered and covered.read)
+    return replace(raster, valid=covered.read if covered else None)
 
 
 def _covers(boxes: np.ndarray, top: int, left: int, bottom: int, right: int) -> bool:

@@ -1,5 +1,6 @@
 """Imaging mass cytometry's MCD. Each acquisition is an image; the photographs of the slide are not."""
 
+import mmap
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -37,11 +38,20 @@ def _rasters(path: Path) -> list[Raster]:
     import readimc
 
     with readimc.MCDFile(path) as file:
+        _check_whole(path)
         found = [_raster(path, acquisition) for slide in file.slides for acquisition in slide.acquisitions]
         photographs = sum(len(slide.panoramas) for slide in file.slides)
     left_out.note({slides.PHOTOGRAPHS: photographs, "acquisitions that were never started": found.count(None)})
     require(any(found), "it holds no acquisition with pixels. Copy it again, once the run has ended.")
     return [replace(raster, part=part_name(number, len(found))) for number, raster in enumerate(found) if raster]
+
+
+def _check_whole(path: Path) -> None:
+    """A second document may follow the one that readimc needs."""
+    last, opening, closing = (tag.encode("utf-16-le") for tag in ("</MCDSchema>", "<MCDPublic", "</MCDPublic>"))
+    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
+        after = content.rfind(last)
+        require(content.find(opening, after) < 0 or content.find(closing, after) > 0, CUT_SHORT)
 
 
 def _raster(path: Path, acquisition: Any) -> Raster | None:

@@ -52,7 +52,7 @@ def _rasters(path: Path) -> list[Raster]:
         """A frame holds all channels, and colours as blue, green, red. It is mapped only while the file is open."""
         with in_turn, file:
             window = file.read_frame(frame).reshape(count, height, width, samples)[:, rows, columns, ::-1]
-            return window.transpose(1, 2, 0, 3).copy().reshape(*window.shape[1:3], -1)
+            return window.transpose(0, 3, 1, 2).copy().reshape(-1, *window.shape[1:3]).transpose(1, 2, 0)
 
     names, placement = tuple(channel.channel.name for channel in channels), UNSTATED
     if channels and channels[0].volume.axesCalibrated[0]:

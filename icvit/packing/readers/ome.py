@@ -20,7 +20,7 @@ class Run(NamedTuple):
     start: tuple[int, ...]  # along the image's `order`
     file: str  # empty for the one that holds the XML
     page: int
-    count: int | None  # None for all of the file's pages
+    pages: int | None  # None for all of the file's pages
 
 
 @dataclass(frozen=True)

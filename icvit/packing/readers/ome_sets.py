@@ -112,8 +112,8 @@ def _image(metadata: Path, number: int) -> Raster | None:
     files = {name: _member(metadata, name, must_exist=True) for name in image.files}
     sizes, last = [image.sizes[axis] for axis in image.order], max(image.runs, key=lambda run: run.start).file
     for run in image.runs:
-        first, count = int(np.ravel_multi_index(run.start, sizes)), run.count or image.plane_count
-        if run.count is None or run.file == last:  # where an acquisition was stopped, the pages end early
+        first, count = int(np.ravel_multi_index(run.start, sizes)), run.pages or image.plane_count
+        if run.pages is None or run.file == last:  # where an acquisition was stopped, the pages end early
             count = min(count, len(_page_offsets(files[run.file])) - run.page)
         for step in range(min(count, image.plane_count - first)):
             at = dict(zip(image.order.lower(), map(int, np.unravel_index(first + step, sizes)), strict=True))

@@ -69,7 +69,8 @@ def specimens(folder: Path) -> dict[Path, str | None]:
 def _is_photograph(folder: Path, images: int) -> bool:
     if described := _description(folder):
         return slides.is_described_as_photograph(described, images)
-    return slides.is_named_as_photograph(_attributes(folder)["multiscales"][0].get("name") or "", False, images)
+    pyramids = _attributes(folder).get("multiscales", []) if is_zarr(folder) else []  # else opening it will say so
+    return any(slides.is_named_as_photograph(pyramid.get("name") or "", False, images) for pyramid in pyramids)
 
 
 def _raster(folder: Path, part: str) -> Raster:

@@ -1,5 +1,6 @@
 """Images that are stored plane by plane, in acquisitions that may have been stopped before their end."""
 
+import itertools
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 from typing import NamedTuple, TypeVar
@@ -44,11 +45,15 @@ def assemble(
 
     def read(selection: Selection) -> np.ndarray:
         *stacks, rows, columns, samples = selection
-        pixels = np.empty([part.stop - part.start for part in selection], dtype)
-        for index in np.ndindex(pixels.shape[:3]):
-            at = {axis: along[axis][part.start + step] for axis, part, step in zip(order, stacks, index, strict=True)}
-            pixels[index] = read_plane(planes[Place(at["T"], at["Z"], at["C"])], rows, columns)[..., samples]
-        return pixels
+        shape = [part.stop - part.start for part in selection]
+        places = itertools.product(*(along[axis][part] for axis, part in zip(order, stacks, strict=True)))
+        chosen = [planes[Place(*(place[order.index(axis)] for axis in "TZC"))] for place in places]
+        if len(chosen) == 1:  # which saves a copy
+            return np.asarray(read_plane(chosen[0], rows, columns)[None, None, None, ..., samples], dtype)
+        pixels = np.empty((len(chosen), *shape[3:]), dtype)
+        for target, plane in zip(pixels, chosen, strict=True):
+            target[:] = read_plane(plane, rows, columns)[..., samples]
+        return pixels.reshape(shape)
 
     return Raster(f"{order}YXS", (*(len(along[axis]) for axis in order), *shape), dtype, read)
 

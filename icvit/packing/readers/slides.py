@@ -29,6 +29,8 @@ def is_described_as_photograph(image: OmeImage, images: int) -> bool:
 
 
 def specimens(file: TiffFile, found: list[TiffPageSeries]) -> list[TiffPageSeries]:
+    if len(found) == 1 and not _is_colour(found[0]):  # as in most files
+        return found
     kept = [series for series in found if not _says_so(series, len(found))]
     if file.is_scn:
         macros = _leica_macros(file)

@@ -1,5 +1,6 @@
 """TIFF in all its dialects: OME, ImageJ, Micro-Manager, GeoTIFF, and those of slide scanners."""
 
+import math
 import re
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -39,7 +40,9 @@ def _rasters(path: Path, file: TiffFile) -> list[Raster]:
         return _series(file, [])
     described = ome.parse(file.ome_metadata or "")
     images = [image for image in described.images if image.runs]
-    stopped_early = not file.is_imagej and sum(image.plane_count for image in images) > len(file.pages)
+    first = file.pages.first
+    paged = not file.is_imagej and first.size == math.prod(images[0].sizes[axis] for axis in "YXS") if images else False
+    stopped_early = paged and sum(image.plane_count for image in images) > len(file.pages)
     if described.is_set or stopped_early:
         return ome_sets.open_member(path, ome_sets.metadata_of(path) or path)
     return _series(file, images)

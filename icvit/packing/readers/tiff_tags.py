@@ -15,7 +15,7 @@ from icvit.packing.readers.base import Coding, palette_name
 MICRO_MANAGER, QPI = 51123, "PerkinElmer-QPI-ImageDescription"
 CODED_COLOURS = {PHOTOMETRIC.YCBCR: "YCbCr", PHOTOMETRIC.SEPARATED: "CMYK", 8: "CIELAB", 9: "ICCLAB"}
 DECODED_TO_RGB = (COMPRESSION.OJPEG, COMPRESSION.JPEG, COMPRESSION.ALT_JPEG, COMPRESSION.JPEG_LOSSY)
-CENTIMETRE = 3  # a resolution unit
+CENTIMETRE, PRINTED_PER_CM = 3, 500  # a resolution unit, and the most pixels that a printer puts in it
 
 
 def channel_names(file: TiffFile, series: TiffPageSeries) -> tuple[str, ...]:
@@ -33,7 +33,7 @@ def channel_names(file: TiffFile, series: TiffPageSeries) -> tuple[str, ...]:
         return tuple(channel.get("name", "") for channel in _leica_image(file, page).findall(".//{*}channel"))
     if names := geotiff.band_names(page):
         return names
-    if marker(page) or page.tags.valueof("PageName"):
+    if marker(page) or (len(series) > 1 and page.tags.valueof("PageName")):  # a lone page's is an editor's layer
         pages = (each.aspage() for each in series if each)
         return tuple(marker(each) or str(each.tags.valueof("PageName", "")) for each in pages)
     return (str(plane_metadata(page).get("Channel", "")),)
@@ -59,12 +59,12 @@ def plane_metadata(page: TiffPage) -> dict[str, Any]:
 
 
 def placement(file: TiffFile, series: TiffPageSeries) -> Placement:
-    """A resolution in inches is a printer's, and is passed over."""
     page = series.keyframe
     if on_the_ground := geotiff.placement(page):
         return on_the_ground
     if series.kind == "lsm":
-        return Placement.of_lengths(*((file.lsm_metadata or {})[f"VoxelSize{axis}"] for axis in "YX"), "m")
+        about = file.lsm_metadata or {}
+        return Placement.of_lengths(about.get("VoxelSizeY"), about.get("VoxelSizeX"), "m")
     if size := re.search(r'\|MPP = ([\d.]+)|"spatial-calibration-x" type="float" value="([\d.]+)', page.description):
         calibrated = size[1] or '"spatial-calibration-state" type="bool" value="on"' in page.description
         return Placement.of_lengths(None, size[1] or size[2]) if calibrated else UNSTATED
@@ -73,7 +73,7 @@ def placement(file: TiffFile, series: TiffPageSeries) -> Placement:
         views = [(view.get("sizeY", 0), view.get("sizeX", 0)) for view in image.findall("{*}view")] or [(0, 0)]
         return Placement.of_lengths(float(views[0][0]) / page.imagelength, float(views[0][1]) / page.imagewidth, "nm")
     unit = (file.imagej_metadata or {}).get("unit") if series.kind == "imagej" else None
-    unit = unit or ("cm" if page.tags.valueof("ResolutionUnit") == CENTIMETRE else None)
+    unit = unit or ("cm" if page.resolutionunit == CENTIMETRE and page.resolution[0] > PRINTED_PER_CM else None)
     if unit and all(resolution := page.resolution):
         return Placement.of_lengths(1 / resolution[1], 1 / resolution[0], unit)
     return Placement.of_lengths(None, plane_metadata(page).get("PixelSizeUm"))
