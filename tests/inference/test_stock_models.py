@@ -19,6 +19,7 @@ from icvit.weights.foreign.huggingface import library_of
 MEAN, STD = (0.3, 0.5, 0.6), (0.2, 0.25, 0.4)
 PHOTOS = np.random.default_rng(0).integers(0, 256, (6, 3, 64, 64), dtype=np.uint8)
 VIT = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2, "patch_size": 8, "image_size": 64}
+SWIN = {"embed_dim": 8, "depths": [2, 1, 1, 1], "num_heads": [1, 1, 2, 2]}
 PROCESSING = {"image_mean": MEAN, "image_std": STD, "do_resize": False, "do_center_crop": False}
 
 
@@ -57,9 +58,10 @@ def resnet(tmp_path_factory):
 
 
 @pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize(("name", "size"), [("test_resnet", {}), ("test_vit", {"img_size": 64})])
-def test_rgb_features_are_timms(name, size, device, photos, tmp_path):
-    folder = save_timm(tmp_path / "model", name)
+@pytest.mark.parametrize("name", ["test_resnet", "test_vit", "swin_tiny_patch4_window7_224"])
+def test_rgb_features_are_timms(name, device, photos, tmp_path):
+    folder = save_timm(tmp_path / "model", name, **(SWIN if "swin" in name else {}))
+    size = {} if "resnet" in name else {"img_size": 64}
     theirs = timm.create_model(f"local-dir:{folder}", pretrained=True, num_classes=0, **size).eval()
     expected = theirs(normalised(PHOTOS / 255)).detach()
     for number, address in enumerate([f"timm:local-dir:{folder}", folder]):
@@ -81,6 +83,7 @@ MODELS = {
             text_config={"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 8},
         )
     ),
+    "clip without its text half": lambda: transformers.CLIPForImageClassification(MODELS["clip"]().config),
     "dinov2": lambda: transformers.Dinov2Model(transformers.Dinov2Config(**VIT)),
 }
 POOLING = {
@@ -88,6 +91,7 @@ POOLING = {
     "mae": lambda model, x: (setattr(model.config, "mask_ratio", 0.0) or model(x)).last_hidden_state[:, 0],
     "deit without a pooler": lambda model, x: model.deit(x).last_hidden_state[:, 0],
     "clip": lambda model, x: model.vision_model(x).pooler_output,
+    "clip without its text half": lambda model, x: model.vision_model(x).pooler_output,
     # What its classifier reads.
     "dinov2": lambda model, x: torch.cat([model(x).pooler_output, model(x).last_hidden_state[:, 1:].mean(dim=1)], 1),
 }
@@ -105,6 +109,25 @@ def test_rgb_features_are_transformers(name, photos, tmp_path):
     record = record_in(tmp_path / "e.parquet")
     assert (record["settings"]["input"]["size"], record["settings"]["input"]["rgb"]) == (64, True)
     assert record["stats"]["origin"] == "model"
+
+
+@pytest.mark.slow
+def test_a_model_that_fails_on_small_images_gets_its_own_size(photos, tmp_path):
+    model = shaken(transformers.SwinModel(transformers.SwinConfig(**SWIN)))
+    model.save_pretrained(tmp_path / "model")
+    transformers.BitImageProcessor(**PROCESSING).save_pretrained(tmp_path / "model")
+    expected = model(torch.nn.functional.interpolate(normalised(PHOTOS / 255), 224, mode="bicubic", antialias=True))
+    found = embedded(tmp_path / "model", photos, tmp_path / "e.parquet")
+    np.testing.assert_allclose(found, expected.pooler_output.detach(), atol=1e-4)
+    with pytest.raises(icvit.UserError, match=r"Its own is input\.size=224"):
+        embedded(tmp_path / "model", photos, tmp_path / "small.parquet", "input.size=64")
+
+
+def test_a_vit_without_cls_sees_whole_patches(photos, tmp_path):
+    config = transformers.SiglipVisionConfig(**VIT | {"patch_size": 14, "image_size": 224}, intermediate_size=8)
+    transformers.SiglipVisionModel(config).save_pretrained(tmp_path / "model")
+    embedded(tmp_path / "model", photos, tmp_path / "e.parquet")
+    assert record_in(tmp_path / "e.parquet")["settings"]["input"]["size"] == 70
 
 
 def test_a_processor_that_puts_blue_first_is_followed(photos, tmp_path):

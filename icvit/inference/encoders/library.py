@@ -30,7 +30,7 @@ class Backbone:
     stride: int
     grid: Callable[[Tensor], Tensor]  # the same -> (B, rows, columns, F)
     blue_first: bool = False
-    resize: Callable[[int], None] = lambda size: None  # prepares the model for another size
+    built_for_size: bool = False  # whether another size needs it to be loaded again
 
 
 class LibraryEncoder(Encoder):
@@ -38,7 +38,8 @@ class LibraryEncoder(Encoder):
 
     library: str
 
-    def load(self, library: ModuleType, request: EncoderRequest) -> Backbone:
+    def load(self, library: ModuleType, request: EncoderRequest, size: int | None) -> Backbone:
+        """`size` is given only if the model is `built_for_size`."""
         raise NotImplementedError
 
     def __init__(self, request: EncoderRequest) -> None:
@@ -53,7 +54,7 @@ class LibraryEncoder(Encoder):
         own = Scaling([Channel(name, 255 * GREY, 255 * CONTRAST, 0, 255) for name in self.channels], "model")
         self.scale_by(own if colours and request.is_8_bit else request.scaling())
         try:
-            self.backbone = backbone = self.load(library, request)
+            self.backbone = backbone = self.load(library, request, None)
         except UserError:
             raise
         except Exception as error:  # the libraries pass on those of the Hub's client, and of every model's code
@@ -65,23 +66,25 @@ class LibraryEncoder(Encoder):
         dtype = hardware.weight_dtype(self.precision)
         mean, std = torch.tensor([backbone.mean, backbone.std], dtype=dtype, device=self.device)[..., None, None]
         self.gain, self.offset = CONTRAST / std, (GREY - mean) / std
-        backbone.model.eval().to(self.device, dtype)
-        for parameter in (each for each in backbone.model.parameters() if each.ndim == 4):
-            parameter.data = parameter.data.contiguous(memory_format=torch.channels_last)
-        self.size = self._fitting_size(request)
+        self.size = self._fitting_size(library, request)
 
-    def _fitting_size(self, request: EncoderRequest) -> int:
+    def _fitting_size(self, library: ModuleType, request: EncoderRequest) -> int:
         """Some models take only their own size, and only trying tells which."""
-        backbone, given = self.backbone, self.config.input
-        for size in dict.fromkeys([request.size(backbone.size, backbone.stride), backbone.size]):
+        own, given = self.backbone.size, self.config.input
+        for failures, size in enumerate(dict.fromkeys([request.size(own, self.backbone.stride), own])):
             try:
-                backbone.resize(size)
+                # A failed pass can leave a model changed: transformers' Swin keeps the windows that it shrank.
+                if failures or (self.backbone.built_for_size and size != own):
+                    self.backbone = self.load(library, request, None if failures else size)
+                model = self.backbone.model.eval().to(self.device, self.offset.dtype)
+                for parameter in (each for each in model.parameters() if each.ndim == 4):
+                    parameter.data = parameter.data.contiguous(memory_format=torch.channels_last)
                 with torch.no_grad():
-                    self.width = backbone.pool(self.offset.expand(1, -1, size, size)).shape[1]
+                    self.width = self.backbone.pool(self.offset.expand(1, -1, size, size)).shape[1]
                 return size
             except Exception as error:
                 cause = f"{request.address} fails on an image of {size} px ({first_line(error)})."
-                require(not (given.size or given.max_size), f"{cause} Its own is input.size={backbone.size}.")
+                require(size == own or not (given.size or given.max_size), f"{cause} Its own is input.size={own}.")
         raise UserError(f"{cause} Give a backbone for images.")
 
     @property

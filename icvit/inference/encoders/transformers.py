@@ -17,12 +17,13 @@ from icvit.inference.request import EncoderRequest
 from icvit.weights.foreign.huggingface import IMAGENET, PROCESSOR
 
 SIZE, STRIDE = 224, 32  # of a model that states none
+STEM = 4  # the patch size of models that go on to merge their patches, as Swin and ConvNeXt do
 
 
 class Transformers(LibraryEncoder):
     name = library = "transformers"
 
-    def load(self, library: ModuleType, request: EncoderRequest) -> Backbone:
+    def load(self, library: ModuleType, request: EncoderRequest, size: int | None) -> Backbone:
         local, (name, _, revision) = Path(request.argument).expanduser(), request.argument.partition("@")
         place, revision = (str(local), "main") if local.exists() else (name, revision or "main")
         options = {"revision": revision, "trust_remote_code": False}
@@ -36,7 +37,8 @@ class Transformers(LibraryEncoder):
         )
         whole, loading = library.AutoModel.from_pretrained(place, output_loading_info=True, **options)
         model = getattr(whole, "vision_model", whole)  # as in CLIP and SigLIP
-        parameters, missing = inspect.signature(model.forward).parameters, sorted(loading["missing_keys"])
+        parameters = inspect.signature(model.forward).parameters
+        missing = sorted(key for key in loading["missing_keys"] if model is whole or key.startswith("vision_model."))
         require("pixel_values" in parameters, f"{place} is a {type(model).__name__}. Give a backbone for images.")
         absent = [
             key for key in missing if not ("pooler." in key or key.endswith(("num_batches_tracked", "mask_token")))
@@ -67,7 +69,7 @@ class Transformers(LibraryEncoder):
             return last[:, -(side**2) :].unflatten(1, (side, side))
 
         patch = getattr(config, "patch_size", None)
-        stride = patch if isinstance(patch, int) and has_cls else STRIDE
+        stride = patch if isinstance(patch, int) and (has_cls or patch > STEM) else STRIDE
         backbone = Backbone(model, pool, *IMAGENET, SIZE, stride, grid)
         if library.utils.cached_file(place, PROCESSOR, revision=revision, _raise_exceptions_for_missing_entries=False):
             _measure(library.AutoImageProcessor.from_pretrained(place, **options), backbone)
