@@ -37,6 +37,13 @@ def budget(variable: str, default_gb: float) -> float:
         raise UserError(f"{variable}={text} is not a number. Give gigabytes, such as 200.") from None
 
 
+def require_writable(path: Path) -> None:
+    folder = next(parent for parent in (path, *path.absolute().parents) if parent.is_dir())
+    blocker = next((parent for parent in path.absolute().parents if parent.is_file()), None)
+    require(blocker is None, f"Cannot write {path}: {blocker} is a file. Choose another place.")
+    require(os.access(folder, os.W_OK), f"Cannot write {path}: no permission in {folder}. Choose another place.")
+
+
 @contextmanager
 def atomic(path: Path) -> Iterator[Path]:
     """Yield a hidden path to write to. It replaces `path` once it is whole and on disk, and is removed on an error."""

@@ -65,7 +65,8 @@ def evaluate(protocol: str, settings: tuple[str, ...], as_json: bool, **argument
         options.print_json(results[0] if len(results) == 1 else {"results": results})
     elif speaks():
         print_tables(protocol, [result for result in results if "error" not in result])
-    if failed := [result for result in results if "error" in result]:
+    # Only the first process fails: the launcher would else stop it before it has written and printed the others.
+    if speaks() and (failed := [result for result in results if "error" in result]):
         causes = {result["error"]: result["weights"] for result in reversed(failed)}
         lines = [f"{weights}: {error}" for error, weights in reversed(causes.items())]
         raise UserError("\n  ".join([f"{len(failed)} of the {len(results)} scores are missing.", *lines]))

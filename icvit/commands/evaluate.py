@@ -10,7 +10,7 @@ import torch
 
 from icvit import config as configs
 from icvit import distributed, hardware
-from icvit.console import say
+from icvit.console import say, say_once
 from icvit.data.shards import Source
 from icvit.errors import UserError, first_line, require, suggest
 from icvit.evaluation import frozen
@@ -50,8 +50,7 @@ def evaluate(
     """
     encoders, tables = list(map(NamedEncoder, _several(weights))), _several(features)
     config = configs.load(EvalConfig, settings)
-    _check(protocol, split, config, encoders, tables, channels)
-    files = output_files(Path(out).expanduser(), protocol, "folds" if config.folds else split, overwrite) if out else []
+    files = check(protocol, config, encoders, tables, split, channels, out, overwrite)
     job = _Job(protocol, split, channels, hardware.find_device())
     with distributed.process_group(job.device):
         sources = open_sources(data)
@@ -59,8 +58,8 @@ def evaluate(
             source.channel_indices(job.partial(config))  # a wrong name should not wait for the first score
             if (skipped := Path(source.address) / SKIPPED).exists():
                 say(f"{source.name} lacks the images listed in {skipped}, and is scored without them.")
-        encoders = load_all(encoders, lambda named: job.attempt({"weights": named.title}))
-        words = _same_search(protocol, settings, encoders, tables)
+        job.has_several = (len(encoders) + len(tables)) * len(sources) * len(_each_label(config)) > 1
+        words = _same_search(protocol, settings, load_all(encoders, job.loading), tables)
         for named, own in [(named, named.configure(EvalConfig, words)) for named in encoders]:
             for source in sources:
                 job.score_encoder(named, source, own)
@@ -77,23 +76,27 @@ def evaluate(
 
 
 def _several(given: Any) -> list[Any]:
-    return list(given) if isinstance(given, list | tuple) else [given]
+    return list(given) if isinstance(given, list | tuple | Iterator) else [given]
 
 
-def _check(
+def check(
     protocol: str,
-    split: str,
     config: EvalConfig,
-    encoders: list[NamedEncoder],
-    tables: list[Any],
+    encoders: Sequence[NamedEncoder],
+    tables: Sequence[Any],
+    split: str,
     channels: Sequence[str] | None,
-) -> None:
+    out: str | Path | None,
+    overwrite: bool,
+) -> list[Path]:
+    """Finds the mistakes that need nothing opened, and gives the files to write."""
     require(protocol in PROTOCOLS, f"'{protocol}' is not a protocol. {suggest(protocol, PROTOCOLS)}")
     require(split in ("val", "test"), f"split is '{split}'. Choose val or test.")
     require(encoders or tables, f"eval {protocol} needs --weights, such as a run, hf:owner/name or intensity.")
     for name, given in (("fractions", config.fractions), ("label", config.label), ("--features", tables)):
         require(protocol in FROZEN or not given, f"{name} only applies to knn and linear.")
     require(not (tables and channels), "--channels cannot choose among a table's columns. Score --features apart.")
+    return output_files(Path(out).expanduser(), protocol, "folds" if config.folds else split, overwrite) if out else []
 
 
 def _same_search(protocol: str, settings: Sequence[str], encoders: list[NamedEncoder], tables: list[Any]) -> list[str]:
@@ -113,9 +116,27 @@ class _Job:
     device: torch.device
     results: list[Result] = field(default_factory=list)
     errors: list[Exception] = field(default_factory=list)
+    unloaded: dict[NamedEncoder, Exception] = field(default_factory=dict)
+    has_several: bool = False  # scores
 
     def partial(self, config: EvalConfig) -> list[str] | None:
         return config.partial if not self.channels and self.protocol != "subsets" else None
+
+    @contextmanager
+    def loading(self, named: NamedEncoder) -> Iterator[None]:
+        """A failure waits for its turn, so that the results keep the order of the encoders."""
+        try:
+            yield
+        except Exception as error:
+            self.unloaded[named] = error
+            self._announce(named.title, error)
+
+    def _announce(self, title: str, error: Exception) -> str:
+        """At once, as the other scores may take hours, and a program may not look for errors."""
+        message = str(error) if isinstance(error, UserError) else f"{type(error).__name__}: {first_line(error)}"
+        if self.has_several:
+            say_once(f"No score for {title}: {message}")
+        return message
 
     @contextmanager
     def attempt(self, about: Result, together: bool = False) -> Iterator[None]:
@@ -125,15 +146,16 @@ class _Job:
         except Exception as error:
             if together and distributed.world_size() > 1:
                 raise
-            message = str(error) if isinstance(error, UserError) else f"{type(error).__name__}: {first_line(error)}"
             self.errors.append(error)
-            self.results.append({"protocol": self.protocol, **about, "error": message})
+            self.results.append({"protocol": self.protocol, **about, "error": self._announce(about["weights"], error)})
 
     def score_encoder(self, named: NamedEncoder, source: Source, config: EvalConfig) -> None:
         if self.protocol == "subsets":
             config = replace(config, input=replace(config.input, rgb=False))
         about, opened = {"weights": named.title, "source": source.name}, []
         with self.attempt(about):
+            if named in self.unloaded:
+                raise self.unloaded[named]
             finetuned = named.weights and named.weights.description.finetuned
             own_classifier = self.protocol == "accuracy" or (self.protocol == "subsets" and finetuned)
             require(

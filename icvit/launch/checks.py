@@ -1,6 +1,5 @@
 """Checking a command before it is queued."""
 
-import os
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -8,11 +7,12 @@ from typing import Any
 import torch
 
 from icvit import config as configs
-from icvit.commands import embed, predict
+from icvit.commands import embed, evaluate, predict
 from icvit.commands.train import dry_run
 from icvit.distributed import BatchLayout
 from icvit.errors import require
 from icvit.evaluation.config import EvalConfig
+from icvit.files import require_writable
 from icvit.inference.config import EmbedConfig, PredictConfig
 from icvit.inference.opening import NamedEncoder, load_all
 from icvit.launch.sweep import Command
@@ -41,13 +41,6 @@ def check(command: Command, processes: int) -> Checked:
     return _check_training(command, processes) if command.name in TRAINING else _check_scoring(command)
 
 
-def require_writable(path: Path) -> None:
-    folder = next(parent for parent in (path, *path.absolute().parents) if parent.is_dir())
-    blocker = next((parent for parent in path.absolute().parents if parent.is_file()), None)
-    require(blocker is None, f"Cannot write {path}: {blocker} is a file. Choose another place.")
-    require(os.access(folder, os.W_OK), f"Cannot write {path}: no permission in {folder}. Choose another place.")
-
-
 def _check_training(command: Command, processes: int) -> Checked:
     arguments = dict(command.arguments)
     request = dry_run(command.name, *arguments.pop("settings"), **arguments)
@@ -60,7 +53,7 @@ def _check_training(command: Command, processes: int) -> Checked:
 def _check_scoring(command: Command) -> Checked:
     schema, arguments, cpu = SCORING[command.name], command.arguments, torch.device("cpu")
     settings = configs.gather(schema, arguments["settings"])
-    configs.build(schema, settings)
+    config = configs.build(schema, settings)
     channels = arguments["channels"]
     if command.name == "embed":
         out = Path(arguments["out"]).expanduser()
@@ -70,10 +63,24 @@ def _check_scoring(command: Command) -> Checked:
     elif command.name == "predict":
         rest: dict[str, Any] = arguments | {"out": Path(arguments["out"]).expanduser()}
         predict.prepare(rest.pop("settings"), cpu, **rest)
-    elif not arguments["features"]:  # those come with a benchmark's own folder, and not with shards
-        require(arguments["weights"], "eval needs --weights. Give a run or an export.")
-        sources = open_sources(arguments["data"])
-        for named in load_all(list(map(NamedEncoder, arguments["weights"]))):
-            for source in sources:
-                named.open(source, channels, named.configure(schema, arguments["settings"]), cpu, self_contained=True)
+    else:
+        assert isinstance(config, EvalConfig)
+        _check_eval(arguments, config)
     return Checked(command, settings)
+
+
+def _check_eval(arguments: dict[str, Any], config: EvalConfig) -> None:
+    encoders, tables = list(map(NamedEncoder, arguments["weights"])), arguments["features"]
+    require(encoders or tables, "eval needs --weights. Give a run or an export.")
+    for table in tables:
+        require(Path(table).expanduser().exists(), f"--features {table} does not exist. Check its name.")
+    if (protocol := arguments["protocol"]) != "chammi":
+        rest = {name: arguments[name] for name in ("split", "channels", "out", "overwrite")}
+        evaluate.check(protocol, config, encoders, tables, **rest)
+    elif tables:  # those come with a benchmark's own folder, and not with shards
+        return
+    sources = open_sources(arguments["data"])
+    for named in load_all(encoders):
+        own = named.configure(EvalConfig, arguments["settings"])
+        for source in sources:
+            named.open(source, arguments["channels"], own, torch.device("cpu"), self_contained=True)

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from icvit.errors import require
+from icvit.reporting.comparison import is_result_file
 
 INPUTS = ("weights", "data")  # options that can be swept, as settings can
 MAX_NAME = 48  # characters of a value that go into the name of its output
@@ -62,11 +63,6 @@ def _at(command: Command, point: Sequence[tuple[str, str]]) -> Command:
     label = re.sub(r"[^\w.+-]+", "-", "_".join(names))
     if command.arguments.get("out"):
         out = Path(command.arguments["out"])
-        command = command.changed(
-            out=str(
-                out.with_stem(f"{out.stem}_{label}")
-                if command.name in ("embed", "predict") and out.suffix
-                else out / label
-            )
-        )
+        is_file = out.suffix if command.name in ("embed", "predict") else command.name == "eval" and is_result_file(out)
+        command = command.changed(out=str(out.with_stem(f"{out.stem}_{label}") if is_file else out / label))
     return replace(command, label=label)

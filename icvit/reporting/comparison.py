@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from icvit.errors import require
-from icvit.files import write_csv, write_text
+from icvit.files import require_writable, write_csv, write_text
 from icvit.targets import measures
 from icvit.targets.measures import headlines, main_score, points, written
 from icvit.weights.sidecar import read_json
@@ -95,11 +95,16 @@ def _input(result: Result) -> str:
     return ", ".join(filter(None, [size and f"{size} px", result.get("rgb") and "RGB", scaling]))
 
 
+def is_result_file(out: Path) -> bool:
+    return out.suffix.lower() in SUFFIXES
+
+
 def output_files(out: Path, protocol: str, split: str, overwrite: bool) -> list[Path]:
     """`out` itself if its suffix names a format, and else one file of each format in it."""
-    files = [out] if out.suffix.lower() in SUFFIXES else [out / f"{protocol}-{split}{suffix}" for suffix in SUFFIXES]
+    files = [out] if is_result_file(out) else [out / f"{protocol}-{split}{suffix}" for suffix in SUFFIXES]
     require(files == [out] or not out.is_file(), f"--out {out} must be a folder, or end in {', '.join(SUFFIXES)}.")
     for file in files:
+        require_writable(file)
         require(not file.is_dir(), f"{file} is a folder. Choose another --out.")
         require(overwrite or not file.exists(), f"{file} exists. Choose another --out, or pass --overwrite.")
     return files

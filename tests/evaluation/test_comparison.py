@@ -8,11 +8,13 @@ import numpy as np
 import pyarrow as pa
 import pytest
 import torch
+from click.testing import CliRunner
 from scipy import special, stats
 from support import icvit as run
 from support import pack_arrays
 
 import icvit
+from icvit.cli import scoring
 from icvit.evaluation import comparison
 
 
@@ -113,6 +115,26 @@ def test_one_command_prints_and_writes_the_table_and_a_failure_loses_nothing(pla
         assert "<td>=1+1&lt;b&gt;</td>" in text and "image/svg+xml" in text and "No score for no-such-run" in text
     with pytest.raises(icvit.UserError, match="--overwrite"):
         icvit.evaluate("knn", weights="intensity", data=plates, out=tmp_path / "scores/knn-test.csv")
+
+
+def test_a_failure_is_said_and_keeps_its_place(plates, capsys):
+    results = icvit.evaluate("knn", weights=iter(["intensity", "mistyped"]), data=plates)
+    assert [(each["weights"], "error" in each) for each in results] == [("intensity", False), ("mistyped", True)]
+    assert capsys.readouterr().err.count("No score for mistyped: mistyped does not exist") == 1
+
+
+def test_of_several_processes_only_the_first_exits_with_a_failure(plates, monkeypatch):
+    """torchrun stops all once one has failed, and the first may still be writing the other scores."""
+    words = ["knn", "--weights", "intensity", "--weights", "missing", "--data", plates]
+    assert "1 of the 2 scores" in str(CliRunner().invoke(scoring.evaluate, words).exception)
+    monkeypatch.setenv("RANK", "1")
+    assert CliRunner().invoke(scoring.evaluate, words).exit_code == 0
+
+
+def test_an_output_that_cannot_be_written_is_refused_before_any_work(plates, tmp_path):
+    (tmp_path / "file").touch()
+    with pytest.raises(icvit.UserError, match="is a file"):
+        icvit.evaluate("knn", weights=lambda images: 1 / 0, data=plates, out=tmp_path / "file/scores")
 
 
 def test_if_nothing_is_scored_the_error_is_raised(plates):

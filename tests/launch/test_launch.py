@@ -98,6 +98,10 @@ def test_mistakes_are_found_before_submitting(dry_run, data, site, words, messag
         (["embed", "--out", "e.parquet", "stats=nowhere"], "stats=nowhere is not"),
         (["eval", "knn", "input.size=18"], "input.size"),
         (["eval", "knn", "--channels", "dna,actn"], "Did you mean actin"),
+        (["eval", "knn", "--features", "no.csv"], "no.csv does not exist"),
+        (["eval", "knn", "--features", __file__, "--weights", "no-run"], "no-run does not exist"),
+        (["eval", "knn", "--out", __file__], "must be a folder"),
+        (["eval", "accuracy", "label=well"], "only applies to knn"),
     ],
 )
 def test_so_are_those_of_embed_and_eval(dry_run, data, pretrained, words, message):
@@ -108,6 +112,11 @@ def test_so_are_those_of_embed_and_eval(dry_run, data, pretrained, words, messag
 def test_embed_and_eval_can_be_swept_over_weights(dry_run, data, pretrained):
     for words in (["embed", "--out", "e.parquet"], ["eval", "knn"]):
         assert "# Job 0" in dry_run("nodes: 1", "--sweep", f"weights={pretrained}", *words, "--data", data[0])
+
+
+def test_a_sweep_of_eval_keeps_the_format_of_its_output(dry_run, data):
+    words = ["--sweep", "weights=intensity", "eval", "knn", "--data", data[0], "--out", "scores.csv"]
+    assert dry_run("nodes: 1", *words).endswith("--out scores_weights-intensity.csv\n")
 
 
 def test_a_sweep_makes_an_array_with_an_output_for_each_job(dry_run, data):
