@@ -5,18 +5,25 @@ from typing import Any
 
 import click
 
-from icvit.cli import scoring, training, weights
+from icvit.cli import packing, scoring, training, weights
 from icvit.errors import UserError, require, suggest
 
 LAUNCHABLE = {
     command.name: command
-    for command in (training.pretrain, training.finetune, weights.embed, weights.predict, scoring.evaluate)
+    for command in (
+        packing.shards,
+        training.pretrain,
+        training.finetune,
+        weights.embed,
+        weights.predict,
+        scoring.evaluate,
+    )
 }
 
 
 @click.command(context_settings={"ignore_unknown_options": True})
 @click.argument("site", metavar="SITE.yaml")
-@click.argument("words", nargs=-1, type=click.UNPROCESSED, metavar="pretrain|finetune|embed|predict|eval ...")
+@click.argument("words", nargs=-1, type=click.UNPROCESSED, metavar="shards|pretrain|finetune|embed|predict|eval ...")
 @click.option("--dry-run", is_flag=True, help="Check everything and print the batch script, but submit nothing.")
 @click.option(
     "--sweep",
@@ -36,6 +43,7 @@ def launch(site: str, words: tuple[str, ...], dry_run: bool, sweep: tuple[str, .
     name, *rest = words
     if name not in LAUNCHABLE:
         raise UserError(f"'{name}' cannot be launched. {suggest(name, map(str, LAUNCHABLE))}")
+    require(not (sweep and name == "shards"), "Packing cannot be swept. Launch each set on its own.")
     swept = [text.partition("=")[0] for text in sweep]
     stand_ins = [f"--{key}=" for key in ("weights", "data") if key in swept]  # the sweep fills these in
     arguments = LAUNCHABLE[name].make_context(f"icvit {name}", [*rest, *stand_ins]).params
@@ -43,6 +51,11 @@ def launch(site: str, words: tuple[str, ...], dry_run: bool, sweep: tuple[str, .
     from icvit.launch.site import load_site
 
     chosen = load_site(Path(site).expanduser(), changes)
+    if name == "shards":
+        from icvit.launch.packing import launch_packing
+
+        click.echo(launch_packing(chosen, arguments, dry_run), nl=False)
+        return
 
     from icvit.launch.submit import launch
     from icvit.launch.sweep import Command

@@ -32,7 +32,7 @@ class Moments:
         low, high = float(values.min()), float(values.max())
         exact = values.dtype.kind != "f" and values.itemsize <= 2  # a block's sums then fit float64's 53 bits
         number, origin = (int, 0.0) if exact else (float, low)  # a large offset would swallow the variance
-        total, squares, count = 0, 0, values.size
+        total, squares, count = number(0), number(0), values.size
         for start in range(0, count, BLOCK):
             block = values[start : start + BLOCK].astype(np.float64)
             if origin:

@@ -109,7 +109,8 @@ def launch_packing(site: Site, arguments: dict[str, Any], dry_run: bool) -> str:
 
 def _shards_to_write(arguments: dict[str, Any]) -> int:
     """About how many. It finds the mistakes that need not wait in a queue."""
-    report = shards(**arguments | {"dry_run": True})
+    arguments = {**arguments, "dry_run": True}
+    report = shards(**arguments)
     assert isinstance(report, dict)
     print_preview(report, stderr)
     problems = [problem for source in report["sources"] for problem in source.get("problems", ())]
