@@ -20,7 +20,7 @@ from icvit.targets.train_labels import TrainLabels
 from icvit.targets.train_windows import TrainWindows, label_rasters
 
 TOKENS_PER_WIDTH = 8  # in a window; with more, attention over all channels costs more than the rest of a block
-MOST_GAIN = 0.7
+MOST_GAIN = 0.75  # an exposure is multiplied by up to 1 plus or minus this
 MANY_CHANNELS = 100
 
 
@@ -56,7 +56,8 @@ class Raster(Target):
         channels = [channel for source in sources for channel in source.manifest.channels]
         # Where pixels differ by as much as they measure, as in fluorescence, so do exposures. Reflectances do neither.
         contrast = np.median([c.std**2 / (c.std**2 + c.mean**2 or 1) for c in channels])
-        gain = {"jitter": 0.8, "brightness": round(MOST_GAIN * float(contrast), 3), "contrast": 0.0, "shift": 0.0}
+        spread = min(MOST_GAIN, 4 * float(contrast) ** 2)
+        gain = {"jitter": 0.8, "brightness": round(spread, 3), "contrast": 0.0, "shift": round(spread / 2, 3)}
         many = max(len(source.channel_names) for source in sources) >= MANY_CHANNELS
         return {
             # Each step draws one subset of the channels, so a spectrum needs many steps, and they are dear.
