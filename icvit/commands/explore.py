@@ -33,6 +33,8 @@ def explorer_page(path: Path, data: Addresses, pictures: int | None) -> str:
     seen = Exploration.of(table)
     thumbnails = source and _thumbnails(seen, source, pictures, notes)
     content = _content(seen, notes)
+    if thumbnails and seen.settings:
+        content["summary"] += ", each shown by a typical cell"
     for note in notes:
         say(note)
     result = table.record(PROFILE_KEY).get("result", {})
@@ -80,7 +82,7 @@ def _content(seen: Exploration, notes: list[str]) -> dict[str, Any]:
         "count": count,
         "rows": seen.rows,
         "noun": noun,
-        "summary": f"{count:,} {noun} with {width:,} features" + ", each shown by a typical cell" * bool(seen.settings),
+        "summary": f"{count:,} {noun} with {width:,} features",
         "columns": [text_column(name, as_text(cells), name in names) for name, cells in seen.columns.items()],
         "components": [shaded_column(f"PC {n + 1}", pc) for n, pc in enumerate(seen.components.T[:COMPONENTS_SHOWN])],
         "features": [shaded_column(f"{name} (scaled)", seen.values[:, n]) for n, name in shaded],

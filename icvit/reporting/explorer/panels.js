@@ -27,7 +27,7 @@ function drawPanel() {
   const { picked, selection } = state;
   hideTip();
   $("point").hidden = picked === null;
-  $("hint").hidden = picked !== null || selection.length > 0;
+  $("hint").hidden = picked !== null || (selection.length > 0 && data.pictures !== null);
   const shown = picked === null ? (selection.length ? selection : everyRow).filter(isPictured).slice(0, GALLERY_SIZE) : [];
   const heading = element("h3", {}, selection.length ? "Some of the selection" : "Some at random");
   const tiles = element("div", { className: "tiles" }, ...shown.map((row) => tile(row, "")));
