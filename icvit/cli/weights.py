@@ -33,7 +33,7 @@ def export(**arguments: Any) -> None:
 
 @click.command()
 @options.settings
-@click.option("--weights", required=True, metavar="W", help=options.WEIGHTS_HELP)
+@click.option("--weights", required=True, metavar="W", help=options.ENCODER_HELP)
 @click.option("--data", required=True, metavar="D", help=options.DATA_HELP)
 @click.option("--out", required=True, metavar="FILE.parquet", help="The table to write.")
 @click.option(
