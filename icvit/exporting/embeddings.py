@@ -3,8 +3,9 @@
 from collections.abc import Container
 
 import pyarrow as pa
+import pyarrow.compute as pc
 
-from icvit.data.shards import USER_COLUMN_PREFIX
+from icvit.data.shards import PLACEMENT_SCHEMA, USER_COLUMN_PREFIX
 from icvit.errors import require
 from icvit.inference.encoders.base import Encoder, Outputs
 from icvit.inference.frozen_model import FrozenModel
@@ -21,7 +22,20 @@ def metadata_columns(
             while title in columns or title in taken:
                 title += "_"
             columns[title] = rows[name]
+    for name, column in _placement_columns(rows).items():
+        columns.setdefault(prefix + name, column)
     return {name: column for name, column in columns.items() if column.null_count < len(column)}
+
+
+def _placement_columns(rows: pa.Table) -> dict[str, pa.ChunkedArray]:
+    """A sample's centre stands for its transform, so that a GIS opens the table as points."""
+    columns = {name: rows[name] for name in PLACEMENT_SCHEMA.names if name in rows.column_names}
+    if (transform := columns.pop("transform", None)) is not None:
+        for name, first in (("map_x", 0), ("map_y", 3)):
+            across, down, corner = (pc.list_element(transform, first + number) for number in range(3))
+            diagonal = pc.add(pc.multiply(across, rows["width"]), pc.multiply(down, rows["height"]))
+            columns[name] = pc.add(corner, pc.divide(diagonal, 2))
+    return columns
 
 
 def output_columns(encoder: Encoder, outputs: Outputs) -> dict[str, pa.Array]:

@@ -9,6 +9,7 @@ from unittest import mock
 
 import imagecodecs
 import numpy as np
+import pyarrow.parquet as pq
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from support import REAL_DATA, needs_real_data
@@ -104,6 +105,8 @@ def test_each_tile_has_its_own_transform(noise, pack, capsys):
             bounds = rasterio.transform.array_bounds(8, 8, rasterio.Affine(*row["transform"]))
             assert_array_equal(sample["image"], file.read(window=file.window(*bounds)))
             assert (row["pixel_size_y"], row["pixel_size_x"], row["pixel_unit"]) == (20, 10, "m")
+    embedded = pq.read_table(icvit.embed(weights="intensity", data="out", out="tiles.parquet")).to_pylist()[1]
+    assert [embedded[f"Metadata_{name}"] for name in ("map_x", "map_y", "crs")] == [*(place * (12, 4)), "EPSG:32633"]
     print_shards(report := inspect_shards("out"))
     assert report["sources"][0]["crs"] == [{"name": "EPSG:32633", "samples": 12}]
     assert "Pixel size: 20 x 10 m\nCRS: EPSG:32633\n" in capsys.readouterr().out
