@@ -44,6 +44,11 @@ class PixelDecoder(Head):
         ):  # neighbouring bands differ in the digits that bf16 lacks
             # A mean over the channels that are present. asinh keeps a hot pixel from swamping its neighbours.
             colours = self.colours[ids] * (len(self.colours) ** 0.5 / images.shape[1])
-            pixels = (images.asinh().permute(0, 2, 3, 1) @ colours).permute(0, 3, 1, 2).to(context.dtype)
+            pixels = (_asinh(images).permute(0, 2, 3, 1) @ colours).permute(0, 3, 1, 2).to(context.dtype)
             features = F.gelu(F.interpolate(context, (height, width), mode="bilinear") + pixels)
         return widen(self.classify(features + F.gelu(self.mix(features))))
+
+
+def _asinh(values: Tensor) -> Tensor:
+    """On a CPU, torch's own is not vectorised, and would be the decoder's slowest step."""
+    return (values.abs() + (values.square() + 1).sqrt()).log() * values.sign()

@@ -7,11 +7,12 @@ import numpy as np
 import pyarrow.parquet as pq
 import pytest
 import tifffile
-from support import BASICS, MODEL, ROOT
+from support import BASICS, MODEL, ROOT, commands_in
 from support import icvit as run_icvit
-from target_support import BANDS, field
+from target_support import BANDS, TRAINING, field
 
 import icvit
+from icvit.cli import program
 from icvit.commands import predict_maps
 from icvit.errors import UserError
 
@@ -177,3 +178,17 @@ def test_launched_processes_share_the_images(segmenter, fields, tmp_path):
     assert len(list(alone.iterdir())) == 15
     for path in alone.iterdir():
         assert (tifffile.imread(path) == tifffile.imread(tmp_path / "maps" / path.name)).mean() > 0.99
+
+
+@pytest.mark.slow
+def test_the_manuals_page_leads_from_a_scene_to_a_map(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    page, (image, labels) = (ROOT / "docs/maps.md").read_text(), field(0, (300, 520))
+    write_scene("scene.tif", image, nodata=0)
+    write_scene("labels.tif", np.where(np.arange(520) % 50 < 10, labels, 0)[None], names=[None])
+    (tmp_path / "scenes.csv").write_text(page.split("```csv\n")[1].split("```")[0])
+    for words in commands_in(page.split("```sh\n")[1].split("```")[0]):
+        program.main([*words, *([*TRAINING, "steps=40"] if words[0] == "finetune" else [])], standalone_mode=False)
+    assert (tifffile.imread("map.tif") == labels).mean() > 0.9 and 'alt="Truth"' in (
+        tmp_path / "report.html"
+    ).read_text()

@@ -147,3 +147,20 @@ def test_two_processes_give_the_same_scores(segmenter, fields):
     words = "eval", "accuracy", "precision=fp32", "--weights", segmenter, "--data", fields.address, "--json"
     (alone,) = icvit.evaluate("accuracy", "precision=fp32", weights=segmenter, data=fields.address)
     assert json.loads(run_icvit(*words, processes=2).stdout)["confusion"] == alone["confusion"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("library", ["timm", "transformers"])
+def test_a_stock_models_grid_lies_as_the_image_does(fields, tmp_path, library):
+    """A grid that was turned or shifted would leave the probe at chance, about 0.2."""
+    if library == "timm":
+        timm, shape = pytest.importorskip("timm"), {"patch_size": 2, "img_size": 16, "depth": 1}
+        model = timm.create_model("test_vit", pretrained_cfg_overlay={"input_size": (3, 16, 16)}, **shape)
+        timm.models._hub.save_for_hf(model, tmp_path, model_args=shape, safe_serialization=True)
+    else:
+        transformers = pytest.importorskip("transformers")
+        shape = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "patch_size": 2, "image_size": 16}
+        transformers.DeiTModel(transformers.DeiTConfig(**shape, intermediate_size=16)).save_pretrained(tmp_path)
+    address = f"timm:local-dir:{tmp_path}" if library == "timm" else f"transformers:{tmp_path}"
+    (result,) = icvit.evaluate("linear", "input.size=16", weights=address, data=fields.address)
+    assert result["miou"] > 0.7
