@@ -101,7 +101,8 @@ def shards(
             yield "", grouped(entries, group), options
         for part, entries in _list_format(format, source, given) if format else ():
             require(not (part and out and (out / MANIFEST).exists()), f"{out} holds another set. Choose another --out.")
-            yield part, grouped(entries, group), _with_default_split(options, format, entries)
+            own = options if format == "webdataset" else replace(options, as_stored=True)  # as they were published
+            yield part, grouped(entries, group), _with_default_split(own, format, entries)
 
     if dry_run:
         from icvit.commands.preview_shards import preview

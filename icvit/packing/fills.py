@@ -28,7 +28,7 @@ def without_fills(pixels: np.ndarray, nodata: float | None, on_a_map: bool, ask:
             raise _refusal(low)
     if ask and nodata is None:
         corners = pixels[:, :: pixels.shape[1] - 1 or 1, :: pixels.shape[2] - 1 or 1]
-        if (high := corners.max().item()) in HIGH and _is_high_fill(pixels, high):
+        if (high := (pixels if on_a_map else corners).max().item()) in HIGH and _is_high_fill(pixels, high):
             raise _refusal(high)
         if on_a_map and not corners.any(axis=0).all() and _is_zero_fill(pixels):
             raise _refusal(0)

@@ -164,7 +164,7 @@ class _Layer:
         nodata = _representable(raster.nodata if options.nodata is None else options.nodata, raster.dtype)
         self.meaning = Meaning(raster, Coding() if options.as_stored else raster.coding, count, nodata)
         self.nodata, self.floats = self.meaning.nodata, False
-        if self.meaning.coding.alpha and self.size["C"] == 1 and count in (2, 4) and len(options.channels) != count:
+        if self.meaning.coding.alpha and self.size["C"] == 1 and count > 1 and len(options.channels) != count:
             self.meaning.look_at_alpha(*self._some_windows())
         names = tuple(name.strip() for name in raster.channels)
         if self.size["S"] > 1 and len(names) == self.size["C"] > 1:  # channels in colour

@@ -75,6 +75,13 @@ def test_a_fourth_band_that_is_only_declared_alpha_stays_a_channel(noise, only_i
     assert_array_equal(only_image("opaque.tif", channels="r,g,b,a"), pixels)
 
 
+def test_alpha_may_follow_any_number_of_bands(noise, pack):
+    pixels = noise(5, 12, 14, dtype="uint8")
+    layout = {"photometric": "minisblack", "planarconfig": "separate", "extrasamples": [0, 0, 0, 0, 2]}
+    tifffile.imwrite("a.tif", with_alpha(pixels), **layout)
+    assert_array_equal(valid_pixels(pack("a.tif")), np.where(VALID, pixels, np.nan))
+
+
 def test_a_set_follows_its_sidecars_but_not_a_viewers_statistics(noise, pack):
     write("a.tif", noise(1, 12, 14))
     pack("a.tif", "out")

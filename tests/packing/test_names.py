@@ -65,6 +65,13 @@ def test_a_token_on_no_list_is_known_by_its_values_or_by_the_pixels(name, channe
     assert_array_equal(list(images(pack("set", pattern=suggested_pattern(pack))).values()), pixels)
 
 
+def test_the_suggested_pattern_takes_channels_whose_names_have_several_words(noise, save, pack):
+    names = ["Bright Field", "DAPI 377,447", "GFP 469,525"]
+    for well, c in np.ndindex(2, 3):
+        save(f"set/B{well}_01_{c}_1_{names[c]}_001.tif", noise(6, 7))
+    assert pack("set", pattern=suggested_pattern(pack)).channel_names == names
+
+
 @pytest.mark.parametrize(
     "name",
     [

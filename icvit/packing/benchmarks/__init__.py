@@ -24,7 +24,7 @@ FORMATS = {
     "jumpcp": Format(jumpcp.list_jumpcp, ("name", "channels"), jumpcp.PLATE_MAPS),
     "so2sat": Format(so2sat.list_so2sat, ("name", "channels")),
     "hpa": Format(hpa.list_hpa, ("name", *FREE), default_split="80,10,10"),
-    "webdataset": Format(tars.list_tars, ("name", "axes", "reduce", *FREE)),
+    "webdataset": Format(tars.list_tars, ("name", "axes", "reduce", "as_stored", *FREE)),
 }
 
 

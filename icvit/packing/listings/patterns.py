@@ -107,9 +107,9 @@ def likely_readings(paths: list[str]) -> Iterator[Reading]:
     for name in [*[BY_FILE_NAME] * named, *(name for name in READY if name != "folder"), BY_MARKER, BY_LASER]:
         if (images := _usual_images(paths, name)) and (strength := _strength(name, images, paths)):
             yield Reading(name, _files(images), strength)
-    for pattern, strength in sorted(token_patterns(paths), key=lambda found: found[1] != "suggest"):
-        if images := _usual_images(paths, pattern):
-            yield Reading(pattern, _files(images), strength)
+    found = ((pattern, _usual_images(paths, pattern), strength) for pattern, strength in token_patterns(paths))
+    by_token = [Reading(pattern, _files(images), strength) for pattern, images, strength in found if images]
+    yield from sorted(by_token, key=lambda reading: (reading.names != "suggest", -sum(map(len, reading.images))))
     yield from sorted(_readings_by_folder(paths), key=lambda reading: reading.names != "state")
 
 

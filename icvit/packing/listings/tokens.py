@@ -19,7 +19,10 @@ COUNTS_OTHERS = re.compile(
     r"[fmprstxyz]|xy|fld|field|fov|site|pos(ition)?|tile|patch|crop|roi|row|col(umn)?|well|plate|im(g|age)?|cell|obj(ect)?"
     r"|rep(licate)?|sample|slide|section|scene|series|day|mouse|patient|aug|class|label|batch|run|exp"
 )
-TOKENS = ((r"[A-Za-z]+\d*|\d+", r"[A-Za-z]*\d*"), (r"[^_]+", r"[^_/]+"))  # to split by, and to match any one
+TOKENS = (
+    (r"[A-Za-z]+(?: [A-Za-z]+)*\d*|\d+", r"[A-Za-z ]*\d*"),
+    (r"[^_]+", r"[^_/]+"),
+)  # to split by, and to match any one
 MOST_NAMED, MOST_UNNAMED = 64, 8  # channels
 
 Strength = Literal["state", "suggest", "on a map", "allow", "hint"]
@@ -48,7 +51,7 @@ def _strength(values: Sequence[str], before: str, first: bool, alone: bool) -> S
     if 2 * sum(bool(CHANNEL_NAME.search(value)) for value in values) >= len(values):
         return "suggest"
     counted = [re.fullmatch(r"([A-Za-z ]*?) ?(\d+)( ?nm)?", value) for value in values]
-    words = {(number[1] or before).lower() for number in counted if number}
+    words = {(number[1] or before).lower().rpartition(" ")[2] for number in counted if number}
     if all(counted):
         numbers = sorted(int(number[2]) for number in counted if number)
         wavelengths = 340 <= numbers[0] <= numbers[-1] <= 900 and all(b - a >= 15 for a, b in pairwise(numbers))
