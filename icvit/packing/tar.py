@@ -44,7 +44,8 @@ class _ChunkedFile:
 
     def __init__(self, descriptor: int, thread: Executor) -> None:
         self.descriptor, self.thread = descriptor, thread
-        self.filling, self.spare = mmap.mmap(-1, CHUNK_BYTES), mmap.mmap(-1, CHUNK_BYTES)  # these begin at a page
+        # Direct writes need memory that begins at a page.
+        self.filling, self.spare = (mmap.mmap(-1, CHUNK_BYTES, access=mmap.ACCESS_COPY) for _ in range(2))
         self.writing: Future[None] | None = None
 
     def write(self, content: bytes) -> None:

@@ -106,7 +106,7 @@ def test_each_tile_has_its_own_transform(noise, pack, capsys):
             assert_array_equal(sample["image"], file.read(window=file.window(*bounds)))
             assert (row["pixel_size_y"], row["pixel_size_x"], row["pixel_unit"]) == (20, 10, "m")
     embedded = pq.read_table(icvit.embed(weights="intensity", data="out", out="tiles.parquet")).to_pylist()[1]
-    assert [embedded[f"Metadata_{name}"] for name in ("map_x", "map_y", "crs")] == [*(place * (12, 4)), "EPSG:32633"]
+    assert [embedded[f"Metadata_{name}"] for name in ("map_x", "map_y", "crs")] == [400_080, 5_299_960, "EPSG:32633"]
     print_shards(report := inspect_shards("out"))
     assert report["sources"][0]["crs"] == [{"name": "EPSG:32633", "samples": 12}]
     assert "Pixel size: 20 x 10 m\nCRS: EPSG:32633\n" in capsys.readouterr().out
