@@ -34,6 +34,7 @@ from icvit.weights.store import Weights
 SUFFIXES = (".tif", ".tiff")
 JUDGED_ROWS = 64  # across the middle of the first image, by which its units are judged
 LONGEST_NAME = 200
+MOST_RESCALING = 1.5
 
 
 class Map(NamedTuple):
@@ -69,6 +70,8 @@ class MapsJob:
         opening = _open_shards if storage.is_remote(data) or open_shards(place) else _open_files
         self.model, scenes = opening(weights, data, channels, config, device, reading)
         require(not self.single or len(scenes) == 1, f"{data} has {len(scenes):,} images. Give a folder as --out.")
+        if not config.any_pixel_size:
+            _check_pixel_sizes(scenes, weights.description.sources[self.model.trained_source].pixel_sizes or {})
         self.out, self.overlap, model = out, config.overlap, self.model
         how = weights.fingerprint, model.trained_source, model.channels, model.preprocessing, self.overlap
         self.maps = []
@@ -155,6 +158,18 @@ def _open_files(
     use_kernel(config.attention, device)
     opened.to(device, hardware.weight_dtype(hardware.pick_precision(config.precision, device)))
     return model, scenes
+
+
+def _check_pixel_sizes(scenes: Sequence[ListedScene], trained: dict[str, list[float]]) -> None:
+    for scene in scenes:
+        if (sides := scene.placement.pixel_size) and (unit := scene.placement.unit) in trained:
+            least, most = trained[unit]
+            known = f"{least:.4g}" if least == most else f"{least:.4g} to {most:.4g}"
+            require(
+                least / MOST_RESCALING <= sides[0] <= most * MOST_RESCALING,
+                f"{scene.id} has pixels of {sides[0]:.4g} {unit}, and the model was trained on {known} {unit}, so "
+                "everything would look another size to it. Resample the image, or give any_pixel_size=true.",
+            )
 
 
 def _names(ids: Sequence[str]) -> list[str]:

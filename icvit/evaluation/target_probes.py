@@ -13,6 +13,7 @@ from torch import Tensor
 from icvit.console import progress
 from icvit.data.images import Inputs, copy_valid, pad_with
 from icvit.data.shards import UNLABELLED
+from icvit.data.sizes import has_one_size
 from icvit.errors import UserError
 from icvit.evaluation.accuracy import describe_predictions
 from icvit.evaluation.config import EvalConfig, Split
@@ -34,6 +35,9 @@ MOST_PLACES, WIDE, MOST_WIDE_PLACES = 2**15, 2048, 2**12  # with more features, 
 def number_probe(features: FeatureSource, split: Split, config: EvalConfig) -> dict[str, Any]:
     target = Number()
     problem = build_problem(features.source, split, config, chooses=True, target=target)
+    encoder = features.encoder if isinstance(features, EncoderFeatures) else None
+    if encoder and encoder.size and not (encoder.span or config.input.fit or has_one_size(features.source)):
+        encoder.span = target.span(features.source)  # as in finetuning
     joined = features.joined(problem.splits, config.features)
     truth = torch.from_numpy(target.read(problem.rows, problem.classes, features.source.name))
 

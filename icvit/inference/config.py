@@ -51,3 +51,4 @@ class EmbedConfig:
 @dataclass
 class PredictConfig(EmbedConfig):
     overlap: BelowOne = OVERLAP  # for maps: the share of a window's side that its neighbour covers too
+    any_pixel_size: bool = False  # map images whose pixels are over 1.5 times as large or as small as those trained on

@@ -26,6 +26,8 @@ class Example(NamedTuple):
 class TrainLabels:
     """Whole images."""
 
+    pixel_sizes: dict[str, list[float]] | None = None  # as in a `TrainedSource`
+
     def __init__(self, source: Source, rows: pa.Table, target: "Target") -> None:
         self.classes, self.span = target.names(rows, source), target.span(source)
         self.targets = target.read(rows, self.classes, source.name)

@@ -40,6 +40,7 @@ class TrainWindows(TrainLabels):
         self.source, self.classes, self.span = source, classes, None
         pixels = np.multiply(rows["height"], rows["width"], dtype=np.int64)
         self.keeps, self.largest = pixels.sum() * (4 * len(source.channel_names) + 2) <= KEPT_BYTES, pixels.max()
+        self.pixel_sizes = _pixel_sizes(rows)
         self.images: dict[SampleAddress, np.ndarray] = {}
         self.rasters: dict[SampleAddress, np.ndarray] = {}
 
@@ -80,6 +81,14 @@ class TrainWindows(TrainLabels):
         if self.keeps:
             self.rasters[sample] = labels
         return labels
+
+
+def _pixel_sizes(rows: pa.Table) -> dict[str, list[float]] | None:
+    """None unless every image states its own. North to south, a degree is equally long everywhere."""
+    if "pixel_unit" not in rows.column_names or rows["pixel_unit"].null_count:
+        return None
+    ends = rows.group_by("pixel_unit").aggregate([("pixel_size_y", "min"), ("pixel_size_y", "max")])
+    return {row["pixel_unit"]: [row["pixel_size_y_min"], row["pixel_size_y_max"]] for row in ends.to_pylist()}
 
 
 def _labelled_pixel(labels: np.ndarray, rng: np.random.Generator) -> np.ndarray:

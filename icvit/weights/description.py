@@ -23,6 +23,7 @@ class TrainedSource:
     classes: list[str] = field(default_factory=list)  # the names of its outputs, whatever the target
     nodata: float | None = None  # the value that marked its missing pixels
     span: int | None = None  # the side in stored pixels that the input covers, where images keep one scale
+    pixel_sizes: dict[str, list[float]] | None = None  # for maps: the least and the greatest in each stated unit
 
     @classmethod
     def of(cls, source: Source, classes: list[str] | None = None) -> Self:
@@ -70,8 +71,9 @@ class Description:
         if self.finetuned and self.finetuned.classifier.target is None:  # the first release has no such setting
             del fields["finetuned"]["classifier"]["target"]
         for source in fields["sources"]:
-            if source["span"] is None:
-                del source["span"]
+            for key in ("span", "pixel_sizes"):
+                if source[key] is None:
+                    del source[key]
         return fields
 
     def identity(self) -> dict[str, Any]:

@@ -189,6 +189,10 @@ def test_the_manuals_page_leads_from_a_scene_to_a_map(tmp_path, monkeypatch):
     (tmp_path / "scenes.csv").write_text(page.split("```csv\n")[1].split("```")[0])
     for words in commands_in(page.split("```sh\n")[1].split("```")[0]):
         program.main([*words, *([*TRAINING, "steps=40"] if words[0] == "finetune" else [])], standalone_mode=False)
+    write_scene("coarse.tif", image[:, :20, :20], transform=(30, 0, 5e5, 0, -30, 4e6))
+    with pytest.raises(UserError, match="pixels of 30 m, and the model was trained on 10 m"):
+        icvit.predict(weights="runs/crops", data="coarse.tif", out="coarse-map.tif")
+    assert icvit.predict("any_pixel_size=true", weights="runs/crops", data="coarse.tif", out="coarse-map.tif").exists()
     assert (tifffile.imread("map.tif") == labels).mean() > 0.9 and 'alt="Truth"' in (
         tmp_path / "report.html"
     ).read_text()

@@ -105,8 +105,9 @@ class Supervised(Method[FinetuneConfig]):
         self.batches = SupervisedBatches(self.samples, labels, self.layout, config, rates)
         recipe = {"seed": config.seed, "keep": config.keep}
         described = self.describe(recipe, config.architecture(), [known.classes for known in labels])
-        spanned = [replace(source, span=known.span) for source, known in zip(described.sources, labels, strict=True)]
-        self.description = replace(described, sources=spanned)
+        pairs = zip(described.sources, labels, strict=True)
+        scaled = [replace(source, span=known.span, pixel_sizes=known.pixel_sizes) for source, known in pairs]
+        self.description = replace(described, sources=scaled)
         model = self.description.channel_vit()
         millions = sum(parameter.numel() for parameter in model.parameters()) / 1e6
         say(f"Finetuning {self.description.kind()} of {millions:.1f}M parameters.")
