@@ -9,6 +9,7 @@ import torch
 from icvit import config as configs
 from icvit import distributed, hardware
 from icvit.commands.predict_maps import MapsJob
+from icvit.commands.predict_request import PredictRequest
 from icvit.commands.predict_table import TableJob
 from icvit.errors import require
 from icvit.inference.config import PredictConfig
@@ -51,6 +52,7 @@ def prepare(
         loaded.description.finetuned,
         f"{weights} is not finetuned, so it predicts nothing. Run `icvit finetune`, or take its features with `embed`.",
     )
+    names = list(channels or config.channels)
     job = MapsJob if loaded.description.target().per_pixel else TableJob
     given = {name: value for name, value in reading.items() if value is not None and value is not False}
-    return job(loaded, str(data), out, list(channels or config.channels), config, device, overwrite, given)
+    return job(PredictRequest(loaded, str(data), out, names, config, device, overwrite, given))

@@ -6,30 +6,27 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path, PurePosixPath
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
-import torch
 
 from icvit import distributed, hardware
 from icvit.api.arrays import require_units
 from icvit.api.model import open_model
+from icvit.commands.predict_request import PredictRequest
 from icvit.console import progress, say
 from icvit.data import storage
 from icvit.errors import require
 from icvit.exporting import rasters
-from icvit.inference.config import PredictConfig
 from icvit.inference.frozen_model import FrozenModel
 from icvit.inference.maps import class_values, label_strips
-from icvit.inference.opening import open_weights
 from icvit.inference.scenes import ListedScene, list_files, list_samples
 from icvit.inference.tiling import Scene
 from icvit.models.kernels import use_kernel
 from icvit.packing.entries import digest
 from icvit.packing.listings.dispatch import list_source
 from icvit.packing.options import Options, parse_reduce
-from icvit.packing.sources import open_shards, open_sources
-from icvit.weights.store import Weights
+from icvit.packing.sources import open_shards
 
 SUFFIXES = (".tif", ".tiff")
 JUDGED_ROWS = 64  # across the middle of the first image, by which its units are judged
@@ -47,17 +44,8 @@ class Map(NamedTuple):
 class MapsJob:
     """Maps that exist are kept, so an interrupted job goes on with the image that it was at."""
 
-    def __init__(
-        self,
-        weights: Weights,
-        data: str,
-        out: Path,
-        channels: list[str],
-        config: PredictConfig,
-        device: torch.device,
-        overwrite: bool,
-        reading: dict[str, Any],
-    ) -> None:
+    def __init__(self, request: PredictRequest) -> None:
+        weights, data, out, config = request.weights, request.data, request.out, request.config
         place, self.single = Path(data).expanduser(), out.suffix.lower() in SUFFIXES
         require(
             self.single or not (out.is_file() or out.suffix.lower() in (".csv", ".parquet", ".png", ".jpg", ".npy")),
@@ -67,8 +55,11 @@ class MapsJob:
             not (place.is_dir() and out.resolve().is_relative_to(place.resolve())),
             f"--out {out} lies in {data}, where its maps would later pass for images. Choose a place outside it.",
         )
-        opening = _open_shards if storage.is_remote(data) or open_shards(place) else _open_files
-        self.model, scenes = opening(weights, data, channels, config, device, reading)
+        if storage.is_remote(data) or open_shards(place):
+            self.model = request.model_on_shards()
+            scenes = list_samples(self.model.source, self.model.channels)
+        else:
+            self.model, scenes = _open_files(request)
         require(not self.single or len(scenes) == 1, f"{data} has {len(scenes):,} images. Give a folder as --out.")
         if not config.any_pixel_size:
             _check_pixel_sizes(scenes, weights.description.sources[self.model.trained_source].pixel_sizes or {})
@@ -79,7 +70,7 @@ class MapsJob:
             tags = rasters.copied_geo_tags(scene.files, scene.placement) or rasters.geo_tags_for(scene.placement)
             path = out if self.single else out / f"{name}{'' if tags else '.ome'}.tif"
             self.maps.append(Map(scene, path, tags, digest(*how, config.features.levels, scene.stamp)))
-        self.missing = [each for each in self.maps if not _is_written(each, overwrite)]
+        self.missing = [each for each in self.maps if not _is_written(each, request.overwrite)]
 
     def run(self) -> None:
         distributed.barrier()  # all have looked before any writes
@@ -120,35 +111,14 @@ class MapsJob:
         )
 
 
-def _open_shards(
-    weights: Weights,
-    data: str,
-    channels: list[str],
-    config: PredictConfig,
-    device: torch.device,
-    reading: dict[str, Any],
-) -> tuple[FrozenModel, list[ListedScene]]:
-    require(not reading, f"--{next(iter(reading), '')} is for image files, and {data} is packed already. Leave it out.")
-    source, *others = open_sources(data)
-    require(not others, f"{data} holds several sources, whose channels may differ. Give them one at a time.")
-    model = open_weights(weights, source, channels, config, device, self_contained=False)
-    return model, list_samples(source, model.channels)
-
-
-def _open_files(
-    weights: Weights,
-    data: str,
-    channels: list[str],
-    config: PredictConfig,
-    device: torch.device,
-    reading: dict[str, Any],
-) -> tuple[FrozenModel, list[ListedScene]]:
+def _open_files(request: PredictRequest) -> tuple[FrozenModel, list[ListedScene]]:
     """Nothing is packed: a scene is read where it lies."""
+    config, device, reading = request.config, request.device, dict(request.reading)
     pattern, reduce = reading.pop("pattern", None), parse_reduce(reading.pop("reduce", None))
     axes = reading.pop("axes", "").upper() or None
-    entries = list_source(Path(data).expanduser(), pattern)
-    scenes, names = list_files(entries, Options(channels, axes, reduce, **reading))
-    opened = open_model(weights, config, names, config.stats, config.source)
+    entries = list_source(Path(request.data).expanduser(), pattern)
+    scenes, names = list_files(entries, Options(request.channels, axes, reduce, **reading))
+    opened = open_model(request.weights, config, names, config.stats, config.source)
     model, first = opened.inference, scenes[0]
     if model.statistics and opened.trained_dtype:
         with first.open() as scene:

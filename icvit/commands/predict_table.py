@@ -7,19 +7,15 @@ from typing import Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
-import torch
 
 from icvit import distributed
 from icvit.commands.embed import deciding, fill, record_of
+from icvit.commands.predict_request import PredictRequest
 from icvit.console import say
 from icvit.errors import require
 from icvit.exporting.parts import PartedTable
 from icvit.files import write_csv
-from icvit.inference.config import PredictConfig
 from icvit.inference.encoders.base import Outputs
-from icvit.inference.opening import open_weights
-from icvit.packing.sources import open_sources
-from icvit.weights.store import Weights
 
 HEADER_BYTES = 2**20
 
@@ -27,33 +23,19 @@ HEADER_BYTES = 2**20
 class TableJob:
     """A CSV file is first written as a hidden Parquet one, whose parts outlast an interruption."""
 
-    def __init__(
-        self,
-        weights: Weights,
-        data: str,
-        out: Path,
-        channels: list[str],
-        config: PredictConfig,
-        device: torch.device,
-        overwrite: bool,
-        reading: dict[str, Any],
-    ) -> None:
+    def __init__(self, request: PredictRequest) -> None:
+        weights, out, overwrite = request.weights, request.out, request.overwrite
         predicted, self.as_csv = weights.description.target().outputs_noun, out.suffix.lower() == ".csv"
         require(
             self.as_csv or out.suffix == ".parquet",
             f"{weights.address} predicts {predicted}, which give a table. --out {out} must end in .parquet or .csv.",
-        )
-        require(
-            not reading, f"--{next(iter(reading), '')} is for maps. Give it to `icvit shards`, and predict on those."
         )
         if self.as_csv and out.exists():
             require(_is_ours(out), f"{out} exists and icvit did not write it. Choose another --out.")
             require(
                 overwrite, f"{out} holds earlier predictions. Choose another --out, or replace it with --overwrite."
             )
-        source, *others = open_sources(data)
-        require(not others, f"{data} holds several sources, whose channels may differ. Give them one at a time.")
-        self.out, self.model = out, open_weights(weights, source, channels, config, device, self_contained=False)
+        self.out, self.model = out, request.model_on_shards()
         record = record_of(weights.address, self.model) | {"holds": "predictions"}
         path = out.with_name(f".{out.name}.parquet") if self.as_csv else out
         self.table = PartedTable(path, record, partial(deciding, self.model), overwrite or self.as_csv)
