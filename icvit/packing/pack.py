@@ -1,10 +1,8 @@
 """A listing becomes a shard folder. The folder changes only at the end, and counts as a set once it has a manifest."""
 
-import csv
-import io
 import itertools
 import shutil
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -24,7 +22,7 @@ from icvit.data.shards import (
     stored_digests,
 )
 from icvit.errors import UserError, require
-from icvit.files import write_text
+from icvit.files import write_csv, write_text
 from icvit.packing.entries import Entry, digest
 from icvit.packing.label_rasters import check_class_count, check_not_instances, with_raster_faults
 from icvit.packing.listings.spellings import check_one_spelling
@@ -302,15 +300,7 @@ def _report(problems: dict[str, str], listed_in: Path, others_fit: bool) -> str:
 
 
 def _write_problems(path: Path, problems: dict[str, str]) -> None:
-    def as_text(cells: Iterable[str]) -> list[str]:
-        """A spreadsheet would run a file name such as `=1+1.tif`."""
-        return [f"'{cell}" if cell.lstrip().startswith(("=", "+", "-", "@")) else cell for cell in cells]
-
-    table = io.StringIO()
-    csv.writer(table, quoting=csv.QUOTE_ALL, lineterminator="\n").writerows(
-        map(as_text, [("id", "reason"), *problems.items()])
-    )
-    write_text(path, table.getvalue())
+    write_csv(path, [("id", "reason"), *problems.items()])
 
 
 def _publish(out: Path, name: str, record: Record, new: list[Receipt], own: set[Path]) -> None:
