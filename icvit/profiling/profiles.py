@@ -82,6 +82,10 @@ class Profiles:
         self._note_limits(treatments)
 
     def _note_limits(self, treatments: np.ndarray) -> None:
+        if unnamed := np.sum((treatments < 0) & ~self.controls):
+            self.note(
+                f"{unnamed:,} profiles are not scored, as '{plain_name(self.design.match[0])}' is empty for them."
+            )
         if unscored := self.result["unscored"]:
             self.note(f"Not scored, for want of a second well or of rivals on their plates: {some(unscored)}.")
         if (smallest := self.result["smallest_p"]) > FALSE_DISCOVERY_RATE:
@@ -99,20 +103,25 @@ class Profiles:
 
     def table(self) -> pa.Table:
         """As pycytominer and copairs expect: every column but the features starts with `Metadata_`."""
-        columns = {}
-        for name, column in (*self.shared.items(), *self.added.items()):
+        columns, added = {}, {PREFIX + name: column for name, column in self.added.items()}
+        for name, column in self.shared.items():
             title = PREFIX + plain_name(name)
-            while title in columns:
+            while title in columns or title in added:
                 title += "_"
             columns[title] = column
-        return pa.table(columns | dict(zip(self.features, self.values.T, strict=True)))
+        return pa.table(columns | added | dict(zip(self.features, self.values.T, strict=True)))
 
 
 def make_profiles(table: FeatureTable, design: Design, statistic: str, whiten: bool, seed: int) -> Profiles:
+    normalised = table.record(PROFILE_KEY).get("settings", {}).get("controls")
+    require(
+        not (normalised and design.controls),
+        f"{table.path} was fitted on its controls already, so none can be held out. Profile the table of cells.",
+    )
     profiles = _aggregated(table, design, statistic)
     scored, rivals = profiles.normalise(whiten, seed) if design.controls else (profiles.values, None)
     if design.match:
-        if not design.controls and not table.record(PROFILE_KEY):
+        if not design.controls and not normalised:
             profiles.note("Without --control, the features are scored as they are, with their plates' effects.")
         profiles.score(scored, rivals, seed)
     sizes = {"cells": table.rows, "profiles": len(profiles.values), "features": len(profiles.features)}

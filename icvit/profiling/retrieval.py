@@ -18,6 +18,7 @@ from icvit.profiling.neighbours import unit_length
 MAX_POOL = 20_000  # profiles, whose ranks take 0.8 GB
 NO_RANK = np.iinfo(np.uint16).max
 FIRST_DRAWS, SETTLED_P = 999, 0.1  # a p above this after so many draws is not worth making more exact
+MOST_PAIRS = 10**9  # of replicates, over all draws: a treatment with hundreds of wells gets fewer draws
 VALUES_AT_A_TIME = 2**22
 TIE = 1e-12
 
@@ -77,7 +78,8 @@ def permutation_test(
 ) -> Score:
     """Exact where there are at most `draws` arrangements. One that ties with the real one counts against it."""
     observed, possible = float(pool.scores(replicates[None])[0]), count_arrangements(strata)
-    for count in (FIRST_DRAWS, draws):
+    draws = max(min(draws, MOST_PAIRS // (len(replicates) * pool.fields.shape[1]) ** 2), FIRST_DRAWS)
+    for count in sorted({FIRST_DRAWS, draws}):
         exact = possible <= count
         null = pool.scores(_every(strata)) if exact else np.append(pool.scores(_some(strata, count, rng)), observed)
         p = float(np.mean(null >= observed - TIE))

@@ -147,6 +147,14 @@ def test_mistakes_are_named_and_nothing_is_written(cells, out, options, message)
     assert not out.exists()
 
 
+def test_profiles_can_be_merged_again_but_not_normalised_twice(cells, out, tmp_path):
+    icvit.profile(cells, **SCORED, out=out)
+    icvit.profile(out, by="treatment", out=(merged := tmp_path / "merged.parquet"))
+    assert pd.read_parquet(merged)["Metadata_Object_Count"].tolist() == [32] + [2] * 12
+    with pytest.raises(UserError, match="fitted on its controls already"):
+        icvit.profile(out, **SCORED, out=tmp_path / "twice.parquet")
+
+
 def test_only_earlier_profiles_of_the_same_table_are_replaced(cells, out, tmp_path):
     other, notes = screen(tmp_path / "other.parquet"), tmp_path / "notes.csv"
     notes.write_text("mine")

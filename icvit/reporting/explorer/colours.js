@@ -31,12 +31,14 @@ function colouringBy(column) {
 function byCategory(column) {
   const counts = new Uint32Array(column.levels.length);
   for (const code of column.codes) counts[code]++;
-  const isControl = (code) => data.controls.some(([name, value]) => name === column.name && value === column.levels[code].toLowerCase());
+  const isControl = (code) =>
+    data.controls.some(([name, value]) => name === column.name && value === column.levels[code].toLowerCase());
   const order = [...counts.keys()];
   if (order.length <= 5000) order.sort((a, b) => byName(column.levels[a], column.levels[b]));
   const ofCode = new Uint8Array(order.length);
   let used = 0;
-  for (const code of order) ofCode[code] = !column.levels[code] ? 0 : isControl(code) ? 1 : 2 + (used++ % data.palette.length);
+  for (const code of order)
+    ofCode[code] = !column.levels[code] ? 0 : isControl(code) ? 1 : 2 + (used++ % data.palette.length);
   const shades = Uint8Array.from(column.codes, (code) => ofCode[code]);
   return { column, counts, order, ofCode, shades, palette: [MISSING, "#8b929e", ...data.palette] };
 }
@@ -57,7 +59,11 @@ function drawLegend() {
   const count = (code) => (state.selection.length ? `${whole(selected[code])} of ` : "") + whole(counts[code]);
   const entry = (code) => {
     const title = column.levels[code] || "(empty)";
-    const onclick = (event) => select(everyRow.filter((row) => column.codes[row] === code), event);
+    const onclick = (event) =>
+      select(
+        everyRow.filter((row) => column.codes[row] === code),
+        event,
+      );
     const parts = [dot(palette[ofCode[code]]), element("span", { className: "cut" }, title)];
     return element("button", { title, onclick }, ...parts, element("small", {}, count(code)));
   };

@@ -31,7 +31,10 @@ const named = (names) => names.map((name) => data.columns.find((column) => colum
 
 function describe(columns, row) {
   const filled = columns.filter((column) => cell(column, row));
-  return filled.flatMap((column) => [element("dt", { className: "cut" }, plain(column)), element("dd", {}, cell(column, row))]);
+  return filled.flatMap((column) => [
+    element("dt", { className: "cut" }, plain(column)),
+    element("dd", {}, cell(column, row)),
+  ]);
 }
 
 function showTip(event, ...children) {

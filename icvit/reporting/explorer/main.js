@@ -31,8 +31,16 @@ function drawAll() {
 function saveSelection() {
   const { x, y } = coordinates();
   const rows = state.selection.toSorted((a, b) => data.rows[a] - data.rows[b]);
-  const line = (row) => [...data.columns.map((column) => cell(column, row)), data.rows[row], short(x[row], 5), short(y[row], 5)];
-  saveCsv("selection.csv", [[...data.columns.map(({ name }) => name), "table_row", "map_x", "map_y"], ...rows.map(line)]);
+  const line = (row) => [
+    ...data.columns.map((column) => cell(column, row)),
+    data.rows[row],
+    short(x[row], 5),
+    short(y[row], 5),
+  ];
+  saveCsv("selection.csv", [
+    [...data.columns.map(({ name }) => name), "table_row", "map_x", "map_y"],
+    ...rows.map(line),
+  ]);
 }
 
 function makeSwitch(id, names, choose) {
@@ -46,10 +54,16 @@ function makeSwitch(id, names, choose) {
   $(id).append(...buttons);
 }
 
-const groups = { Columns: data.columns.filter(({ levels }) => levels.length > 1), Components: data.components, Features: data.features };
+const groups = {
+  Columns: data.columns.filter(({ levels }) => levels.length > 1),
+  Components: data.components,
+  Features: data.features,
+};
 const colourable = Object.values(groups).flat();
 for (const [label, columns] of Object.entries(groups).filter(([, columns]) => columns.length)) {
-  $("colour").append(element("optgroup", { label }, ...columns.map((column) => new Option(plain(column), colourable.indexOf(column)))));
+  $("colour").append(
+    element("optgroup", { label }, ...columns.map((column) => new Option(plain(column), colourable.indexOf(column)))),
+  );
 }
 const first = [...named([...data.treatment, ...data.whereabouts.slice(0, 1)]), data.components[0]];
 $("colour").value = first.map((column) => colourable.indexOf(column)).find((place) => place >= 0);

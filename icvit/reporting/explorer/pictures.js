@@ -6,12 +6,23 @@ const TINTS_BY_NAME = [
   [/^(g|green|b0?3)$/i, [0, 255, 0]],
   [/^(b|blue|b0?2)$/i, [0, 0, 255]],
 ];
-const TINTS = [[0, 220, 60], [255, 40, 40], [255, 170, 0], [230, 0, 230], [0, 210, 230], [40, 90, 255], [200, 200, 200]];
+const TINTS = [
+  [0, 220, 60],
+  [255, 40, 40],
+  [255, 170, 0],
+  [230, 0, 230],
+  [0, 210, 230],
+  [40, 90, 255],
+  [200, 200, 200],
+];
 const KEPT_SHEETS = 64;
 
 const sheets = document.querySelectorAll("script[type='image/webp']");
 const decoded = new Map();
-const channels = (data.pictures?.channels ?? []).map((name) => ({ name, tint: TINTS_BY_NAME.find(([form]) => form.test(name))?.[1] }));
+const channels = (data.pictures?.channels ?? []).map((name) => ({
+  name,
+  tint: TINTS_BY_NAME.find(([form]) => form.test(name))?.[1],
+}));
 channels.filter(({ tint }) => !tint).forEach((channel, place) => (channel.tint = TINTS[place % TINTS.length]));
 channels.forEach((channel, place) => (channel.on = place < 5));
 if (channels.length === 1) channels[0].tint = [255, 255, 255];
@@ -47,7 +58,11 @@ function picture(row, layers) {
   return canvas;
 }
 
-const overlay = (row) => picture(row, channels.flatMap(({ on, tint }, place) => (on ? [[place, tint]] : [])));
+const overlay = (row) =>
+  picture(
+    row,
+    channels.flatMap(({ on, tint }, place) => (on ? [[place, tint]] : [])),
+  );
 
 function portrait(row) {
   if (!isPictured(row)) return "";
@@ -64,7 +79,12 @@ function drawChannels() {
       drawPanel();
     };
     const properties = { onclick, ariaPressed: channel.on, title: "Show or hide in the overlay" };
-    return element("button", properties, dot(`rgb(${channel.tint})`), element("span", { className: "cut" }, channel.name));
+    return element(
+      "button",
+      properties,
+      dot(`rgb(${channel.tint})`),
+      element("span", { className: "cut" }, channel.name),
+    );
   };
   $("channels").replaceChildren(...channels.map(chip));
 }

@@ -1,6 +1,14 @@
 // Each plate as a heat map of its wells.
 
-const PLATE_FORMATS = [[2, 3], [3, 4], [4, 6], [6, 8], [8, 12], [16, 24], [32, 48]];
+const PLATE_FORMATS = [
+  [2, 3],
+  [3, 4],
+  [4, 6],
+  [6, 8],
+  [8, 12],
+  [16, 24],
+  [32, 48],
+];
 const PLATE_WIDTH = 408;
 const PLATE_MARGIN = 18;
 const AS_THE_MAP = "the map's colours";
@@ -22,7 +30,8 @@ function wellShading() {
     const title = own ? $("measure").value : `mean ${plain(column)}`;
     return { title, scale, of: ({ number }) => [scale.palette[scale.shade(each[number])], short(each[number], 4)] };
   }
-  const commonest = ({ rows }) => [...Map.groupBy(rows, (row) => column.codes[row])].reduce((a, b) => (b[1].length > a[1].length ? b : a))[0];
+  const commonest = ({ rows }) =>
+    [...Map.groupBy(rows, (row) => column.codes[row])].reduce((a, b) => (b[1].length > a[1].length ? b : a))[0];
   const codes = wells.map(commonest);
   return { title: plain(column), of: ({ number }) => [palette[ofCode[codes[number]]], column.levels[codes[number]]] };
 }
@@ -30,7 +39,11 @@ function wellShading() {
 function plateFigure(name, own, [height, width], shading, chosen) {
   const step = PLATE_WIDTH / width;
   const [wide, high] = [width, height].map((count) => PLATE_MARGIN + count * step);
-  const canvas = element("canvas", { width: wide * devicePixelRatio, height: high * devicePixelRatio, style: `width: ${wide}px` });
+  const canvas = element("canvas", {
+    width: wide * devicePixelRatio,
+    height: high * devicePixelRatio,
+    style: `width: ${wide}px`,
+  });
   const pen = canvas.getContext("2d");
   pen.scale(devicePixelRatio, devicePixelRatio);
   Object.assign(pen, { font: "10px system-ui", textAlign: "center", textBaseline: "middle", fillStyle: "#5b6472" });
@@ -42,10 +55,17 @@ function plateFigure(name, own, [height, width], shading, chosen) {
     const well = at.get(place);
     pen.fillStyle = well ? shading.of(well)[0] : "#f1f3f5";
     pen.globalAlpha = well && chosen.size && !chosen.has(well.number) ? 0.25 : 1;
-    pen.fillRect(PLATE_MARGIN + (place % width) * step, PLATE_MARGIN + Math.floor(place / width) * step, step - 1, step - 1);
+    pen.fillRect(
+      PLATE_MARGIN + (place % width) * step,
+      PLATE_MARGIN + Math.floor(place / width) * step,
+      step - 1,
+      step - 1,
+    );
   }
   const under = (event) => {
-    const [column, row] = [event.offsetX, event.offsetY].map((pixel) => Math.floor(((pixel * wide) / canvas.clientWidth - PLATE_MARGIN) / step));
+    const [column, row] = [event.offsetX, event.offsetY].map((pixel) =>
+      Math.floor(((pixel * wide) / canvas.clientWidth - PLATE_MARGIN) / step),
+    );
     return column >= 0 && column < width ? at.get(row * width + column) : undefined;
   };
   canvas.onmousemove = (event) => (under(event) ? showTip(event, ...aboutWell(under(event), shading)) : hideTip());
@@ -63,9 +83,13 @@ function aboutWell(well, shading) {
 
 function drawPlates() {
   if (!data.plates) return;
-  const format = PLATE_FORMATS.find(([height, width]) => wells.every(({ row, column }) => row < height && column < width));
+  const format = PLATE_FORMATS.find(([height, width]) =>
+    wells.every(({ row, column }) => row < height && column < width),
+  );
   const chosen = new Set(state.selection.map((row) => data.plates.wellOf[row]));
   const [shading, byPlate] = [wellShading(), Map.groupBy(wells, (well) => well.plate)];
   $("plate-scale").replaceChildren(shading.scale ? scaleBar(shading.scale) : "");
-  $("grids").replaceChildren(...data.plates.names.map((name, plate) => plateFigure(name, byPlate.get(plate), format, shading, chosen)));
+  $("grids").replaceChildren(
+    ...data.plates.names.map((name, plate) => plateFigure(name, byPlate.get(plate), format, shading, chosen)),
+  );
 }
