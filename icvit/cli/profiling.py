@@ -64,8 +64,8 @@ def _print_ranking(result: dict[str, Any]) -> None:
     for title, summary in ((f"Against {result['against']}", result), ("Across plates", across)):
         if summary:
             stdout.print(
-                f"{title}: mAP {summary['map']:.3f}, by chance {summary['chance']:.3f}. {summary['significant']:,} of "
-                f"{len(summary['treatments']):,} are significant at q <= {summary['false_discovery_rate']:g}."
+                f"{title}: mAP {summary['map']:.3f}, by chance {summary['chance']:.3f}; {summary['significant']:,} of "
+                f"{len(summary['treatments']):,} significant at q <= {summary['false_discovery_rate']:g}."
             )
 
 

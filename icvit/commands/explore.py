@@ -31,7 +31,7 @@ def explorer_page(path: Path, data: Addresses, pictures: int | None) -> str:
     table, notes = FeatureTable(path), list[str]()
     source = None if pictures == 0 else _source(table, data, notes)
     seen = Exploration.of(table)
-    thumbnails = source and _thumbnails(seen, source, pictures, notes)
+    thumbnails = _thumbnails(seen, source, pictures, notes) if source else None
     content = _content(seen, notes)
     if thumbnails and seen.settings:
         content["summary"] += ", each shown by a typical cell"

@@ -137,7 +137,7 @@ def _aggregated(table: FeatureTable, design: Design, statistic: str) -> Profiles
     layout = Layout.of(shared, design.places, len(cells.counts))
     controls = design.control_rows(shared, layout) if design.controls else np.zeros(len(cells.counts), bool)
     values, added = cells.features(statistic), {"Object_Count": pa.array(cells.counts)}
-    if empty := [describe(shared, design.by, row) for row in np.flatnonzero(np.isnan(values).all(axis=1))]:
+    if empty := [describe(shared, design.by, int(row)) for row in np.flatnonzero(np.isnan(values).all(axis=1))]:
         raise UserError(f"{table.path}: no cell of {some(empty)} has any feature. Remove those rows.")
     if ID in table.metadata:
         added["typical_id"] = table.column(ID).take(cells.typical_rows(values))

@@ -176,7 +176,7 @@ def test_the_command_prints_a_ranking_and_writes_it_as_text(tmp_path, out):
     rewrite(cells, lambda frame: frame.replace({"hit0": "=1+1 [red]", "dud0": "007"}))
     words = ["profile", str(cells), f"--out={out}", *(f"--{key}={value}" for key, value in SCORED.items())]
     printed = CliRunner().invoke(program, [*words, f"--ranking={tmp_path / 'r.csv'}"], env={"COLUMNS": "120"}).stdout
-    assert printed.index("=1+1") < printed.index("007") and "1 of 10 are significant" in printed
+    assert printed.index("=1+1") < printed.index("007") and "1 of 10 significant" in printed
     result = json.loads(CliRunner().invoke(program, [*words, "--json"]).stdout)
     rows = list(csv.DictReader((tmp_path / "r.csv").read_text().splitlines()))
     assert rows[0]["treatment"] == "'=1+1 [red]" and len(rows) == 10

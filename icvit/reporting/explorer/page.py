@@ -3,7 +3,7 @@
 import base64
 import gzip
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from importlib.resources import files
 from typing import Any
 
@@ -57,7 +57,7 @@ def _packed(content: Mapping[str, Any]) -> str:
     """In base64 of gzip: the length of the JSON, the JSON, then its arrays, each at a multiple of 4 bytes."""
     arrays = bytearray()
 
-    def set_aside(array: np.ndarray) -> dict[str, Sequence[str | int]]:
+    def set_aside(array: np.ndarray) -> dict[str, tuple[str, int, int]]:
         fitting = ("u1", "u2") if array.dtype.kind in "iu" and array.min() >= 0 else ()
         wide = "f4" if array.dtype.kind == "f" else "i4"
         kind = next((kind for kind in fitting if array.max() <= np.iinfo(kind).max), wide)
