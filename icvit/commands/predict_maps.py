@@ -116,7 +116,7 @@ def _open_files(request: PredictRequest) -> tuple[FrozenModel, list[ListedScene]
     config, device, reading = request.config, request.device, dict(request.reading)
     pattern, reduce = reading.pop("pattern", None), parse_reduce(reading.pop("reduce", None))
     axes = reading.pop("axes", "").upper() or None
-    entries = list_source(Path(request.data).expanduser(), pattern)
+    entries = list_source(Path(request.data).expanduser(), pattern, planes=bool(reduce))
     scenes, names = list_files(entries, Options(request.channels, axes, reduce, **reading))
     opened = open_model(request.weights, config, names, config.stats, config.source)
     model, first = opened.inference, scenes[0]

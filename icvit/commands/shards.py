@@ -96,7 +96,9 @@ def shards(
     def listings() -> Iterator[tuple[str, list[Entry], Options]]:
         """Each source's folder within `out`, its entries before they are `finished`, and its options."""
         if format is None:
-            entries = list_source(source, pattern, centres=crop is not None and not objects, remap=remap)
+            entries = list_source(
+                source, pattern, centres=crop is not None and not objects, remap=remap, planes=bool(reduce)
+            )
             entries = plate_maps.join(entries, Path(join).expanduser(), skip_bad) if join else entries
             yield "", grouped(entries, group), options
         for part, entries in _list_format(format, source, given) if format else ():

@@ -130,6 +130,8 @@ class Manifest:
     by_wells: bool = True  # false where `--group` or a published split has taken the place of wells
     target: TargetColumn | None = None
     planes_per_member: int = 1  # small planes share one
+    file_dtype: str | None = None  # where missing pixels or an offset made floats of it
+    converted: str = ""  # what was applied to the numbers that the files store
 
     def __post_init__(self) -> None:
         numbers = [value for channel in self.channels for value in astuple(channel)[1:]]
@@ -140,6 +142,11 @@ class Manifest:
             raise ValueError("its channels or shards are not valid")
         if np.dtype(self.dtype).kind not in "uif":
             raise ValueError(f"{self.dtype} is no type of pixel")
+
+    @property
+    def units(self) -> str:
+        """The type whose scale the values are on."""
+        return self.file_dtype or self.dtype
 
     @classmethod
     def load(cls, address: str) -> Self:

@@ -49,7 +49,7 @@ class EncoderRequest:
     @property
     def is_8_bit(self) -> bool:
         """Whether a stock model's own statistics can scale these images."""
-        return self.source.manifest.dtype == "uint8" and self.config.stats is None
+        return self.source.manifest.units == "uint8" and self.config.stats is None
 
     def rgb_channels(self) -> list[str] | None:
         """Red, green and blue, if a stock model is to see the channels as colours."""

@@ -10,6 +10,7 @@ from icvit.errors import require
 from icvit.packing.readers.base import Coding, Raster
 
 COLOUR_MODES = {"YCbCr": ("YCbCr", 3), "CMYK": ("CMYK", 4), "CIELAB": ("LAB", 3), "ICCLAB": ("LAB", 3)}  # Pillow's
+ALPHA = "an alpha plane"
 OPAQUE = (1, 255, 65535)
 OPAQUE_SHARE = 0.8  # of the visible pixels. The rest are a soft edge
 
@@ -36,11 +37,13 @@ class Meaning:
         pixels = np.concatenate([window.reshape(self.channels, -1) for window in windows], axis=1)
         colours, alpha = pixels[:-1], pixels[-1]
         visible = alpha[alpha != 0]
-        if visible.size:
-            top = visible.max()
-            opaque = top in OPAQUE[self.stored.kind != "f" :] and (visible == top).mean() >= OPAQUE_SHARE
-        else:
-            opaque = (colours == colours[:, :1]).all()
+        top = visible.max(initial=0)
+        opaque = not visible.size or (
+            top in OPAQUE[self.stored.kind != "f" :] and (visible == top).mean() >= OPAQUE_SHARE
+        )
+        if opaque and 2 * visible.size < alpha.size:  # over a picture, it is a sparse stain or the mask of a cell
+            hidden = colours[:, alpha == 0]
+            opaque = (hidden == hidden[:, :1]).all(axis=0).mean() >= OPAQUE_SHARE
         if opaque:
             self.channels, self.by_alpha = self.channels - 1, True
             self.masked |= not whole or visible.size < alpha.size
@@ -49,6 +52,17 @@ class Meaning:
     def needs_floats(self) -> bool:
         """Missing pixels are then NaN."""
         return self.scaled or self.shifted or (self.masked and self.nodata is None)
+
+    @property
+    def conversions(self) -> list[str]:
+        """What makes its channels other than the stored numbers."""
+        made = {
+            "a scale or offset": self.scaled or self.shifted,
+            "white-is-zero": self.coding.inverted_bits,
+            self.coding.colours: self.mode,
+            ALPHA: self.by_alpha,
+        }
+        return [name for name, applied in made.items() if applied]
 
     def apply(self, pixels: np.ndarray, valid: np.ndarray | None, floats: bool) -> np.ndarray:
         """(C, h, w) as stored, and where a mask says that they are valid."""

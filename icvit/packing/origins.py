@@ -18,6 +18,7 @@ OTHER_FORMATS = (
     *(".vsi", ".ets", ".mrxs", ".vms", ".isyntax", ".oib", ".oir", ".ims", ".zvi", ".dv", ".ics", ".mrc"),
     *(".dcm", ".nii", ".nii.gz", ".nrrd", ".fits", ".hdf", ".h5", ".hdf5", ".he5", ".nc", ".img", ".sid", ".ecw"),
     *(".dng", ".cr2", ".nef", ".arw", ".heic", ".avif", ".jxl", ".psd", ".pgm", ".ppm", ".npz"),
+    *(".lof", ".oif", ".sldy", ".dm3", ".dm4", ".bil", ".bsq", ".bip", ".ntf", ".exr", ".zarr.zip", ".ozx"),
 )
 
 

@@ -73,7 +73,7 @@ def _narrowed(raster: Raster, places: dict[int, int], bands: list[int]) -> Raste
         return tuple(slice(places[at], places[at] + 1) if at in places else part for at, part in enumerate(selection))
 
     for band in (places[place] for place in bands if place in places):
-        scales = raster.coding.scales[band : band + 1]
+        scales = raster.coding.scales[band : band + 1] or raster.coding.scales  # one may serve all
         raster = replace(raster, channels=(), coding=replace(raster.coding, scales=scales, alpha=False))
     read, valid, check = raster.read, raster.valid, raster.check
     return replace(

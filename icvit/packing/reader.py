@@ -16,10 +16,11 @@ from icvit.packing.fills import without_fills
 from icvit.packing.meaning import Meaning
 from icvit.packing.options import Options
 from icvit.packing.origins import Origin, blaming
+from icvit.packing.parts import Stack
 from icvit.packing.placement import UNSTATED, Placement
 from icvit.packing.readers.base import Coding, Raster, Selection
 
-READING_VERSION = 2  # rises when a file comes to be read otherwise, so that the cache packs it again
+READING_VERSION = 3  # rises when a file comes to be read otherwise, so that the cache packs it again
 AXES = "NTZCSYX"
 STACKS = {"N": "images", "T": "frames", "Z": "slices"}
 WHOLE_ALPHA_PIXELS, ALPHA_WINDOW = 2**20, 64  # of a larger image, nine windows are looked at
@@ -68,6 +69,7 @@ class Header:
     floats: str | None = None  # the type that `read` gives where a mask, a scale or an offset needs floats
     colours: str = ""  # what the numbers code, if not intensities or red, green and blue
     begins_in: str = ""  # the image's first file, where that is not among its origins
+    conversions: tuple[str, ...] = ()  # what makes its channels other than the stored numbers
 
 
 @contextmanager
@@ -139,6 +141,7 @@ class Image:
             floats=wide.name if floats else None,
             colours=" and ".join(sorted({layer.meaning.colours for layer in layers} - {""})),
             begins_in=finest.raster.begins_in,
+            conversions=tuple(sorted({name for layer in layers for name in layer.meaning.conversions})),
         )
         _check_channel_count(len(self.header.channels))
 
@@ -192,11 +195,12 @@ class _Layer:
             self.size["Y"] * self.size["X"] <= limits.IMAGE_PIXELS,
             f"{self.size['Y']} x {self.size['X']} pixels are above the limit of {limits.IMAGE_PIXELS:,}. Cut it up.",
         )
+        apart = " If each file is an image of its own, pass --pattern none." * isinstance(self.origin, Stack)
         for axis, noun in STACKS.items():
             require(
                 self.size[axis] == 1 or axis in self.modes,
                 f"it has {self.size[axis]} {noun} along {axis}, which are not channels. Pass --reduce max, mean, "
-                "middle or each (per axis: z=max,t=each).",
+                f"middle or each (per axis: z=max,t=each).{apart}",
             )
 
     def check_fits(self, finest: "_Layer", upsample: bool) -> None:
@@ -232,15 +236,15 @@ class _Layer:
 
     def _read_plane(self, plane: dict[str, int], window: Window) -> np.ndarray:
         raster, selection = self.raster, self._selection(plane, window)
-        ask = self.options.nodata is None and not self.options.as_stored
-        if ask and raster.check:
+        if raster.check and self.options.nodata is None and not self.options.as_stored:
             raster.check(selection)
         stored = raster.read(selection)
         pixels = self._by_channel(stored)
         valid = self._by_channel(np.broadcast_to(raster.valid(selection), stored.shape)) if raster.valid else None
         if not self.options.as_stored:
-            on_a_map = raster.placement.transform is not None
-            pixels = without_fills(pixels, self.meaning.stored_nodata, on_a_map, ask and not self.meaning.masked)
+            nodata, on_a_map = self.meaning.stored_nodata, raster.placement.transform is not None
+            ask = not self.meaning.masked and (self.options.nodata is None or nodata is not None)
+            pixels = without_fills(pixels, nodata, on_a_map, ask)
         return self.meaning.apply(pixels, valid, self.floats)
 
     def _selection(self, plane: dict[str, int], window: Window) -> Selection:

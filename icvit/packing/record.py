@@ -84,7 +84,9 @@ class Record:
         heights = [height for receipt in self.receipts for height in receipt.heights]
         widths = [width for receipt in self.receipts for width in receipt.widths]
         height, width = (min(heights), max(heights)), (min(widths), max(widths))
-        later = self.by_wells, self.target(), self.planes_per_member
+        widened = self.layout.dtype != self.layout.file_dtype and "mean" not in self.options.reduce.values()
+        read_as = self.layout.file_dtype if widened else None, " and ".join(self.layout.conversions)
+        later = self.by_wells, self.target(), self.planes_per_member, *read_as
         return Manifest(name, self.layout.dtype, channels, self.shards, height, width, *later)
 
 

@@ -12,6 +12,7 @@ from icvit.console import progress
 from icvit.errors import UserError, require
 from icvit.packing import left_out
 from icvit.packing.entries import Entry
+from icvit.packing.meaning import ALPHA
 from icvit.packing.options import Options
 from icvit.packing.origins import File, Origin, identities
 from icvit.packing.parallel import in_parallel
@@ -34,6 +35,8 @@ class Layout:
     dtype: str
     colours: str | None = None  # as in a header. The first release did not record it
     stated: list[str] = field(default_factory=list)  # what the files call `found`, where a listing names them
+    conversions: list[str] = field(default_factory=list)  # those of any header
+    chosen: bool = False  # `--channels` chose among `found`, if only all of them
 
     def channel_order(self, entry: Entry, header: Header) -> tuple[int, ...]:
         """Where the set's channels lie in this image."""
@@ -43,19 +46,27 @@ class Layout:
         if self.colours is None and not entry.channels and self.found == [f"c{index}" for index in range(len(own))]:
             own = tuple(self.found)  # the first release read fewer formats' names
         self._check_values(header)
-        selecting = self.kept == self.names and self.kept != self.found
+        selecting = self.chosen or (self.kept == self.names and self.kept != self.found)
+        remedy = "Name them in a manifest's `channels` column, or pack it as a set of its own."
+        if header.part:
+            remedy = (
+                f"That is its series {header.part}. Choose channels that all have with --channels, or choose series in "
+                "a table with the columns FileName_X and Series_X."
+            )
+        if ALPHA in self.conversions and abs(len(own) - len(self.found)) == 1:
+            remedy = "The last plane looks like transparency in some images. If it is a channel, pass --as-stored."
         require(
             set(self.kept) <= set(own) and (selecting or len(own) == len(self.found)),
             f"it has {len(own)} channels ({', '.join(own)}) where the set has {len(self.found)} "
-            f"({', '.join(self.found)}). Name them in a manifest's `channels` column, or pack it as a set of its own.",
+            f"({', '.join(self.found)}). {remedy}",
         )
         return tuple(own.index(name) for name in self.kept)
 
     def _check_values(self, header: Header) -> None:
         require(
             self.colours in (None, header.colours),
-            f"its numbers are coded by {header.colours or 'no palette or colour space'} and the set's by "
-            f"{self.colours or 'none'}. Save all as RGB or grey, or pass --as-stored if only the numbers count.",
+            f"its numbers are coded by {header.colours or 'no palette, colour space or scale'} and the set's by "
+            f"{self.colours or 'none'}. Save all alike, or pass --as-stored if only the numbers count.",
         )
         scaled = " (A stated scale and offset are applied, which gives floats.)" if header.floats else ""
         require(
@@ -129,12 +140,14 @@ def common_layout(entries: Sequence[Entry], found: Survey, options: Options) -> 
     votes: Counter[tuple[tuple[str, ...], str, str]] = Counter()
     stated: dict[tuple[str, ...], tuple[str, ...]] = {}
     floats: dict[str, str | None] = {}
+    conversions: set[str] = set()
     for entry in entries:
         for header in found.headers.get(entry.origins, ()):
             listed = _names_if_they_fit(entry, header) or _own_names(header)
             votes[listed, header.dtype, header.colours] += 1
             stated.setdefault(listed, header.channels)
             floats[header.dtype] = header.floats or floats.get(header.dtype)
+            conversions.update(header.conversions)
     if not votes:
         return None
     (common, dtype, colours), _ = votes.most_common(1)[0]
@@ -152,7 +165,8 @@ def common_layout(entries: Sequence[Entry], found: Survey, options: Options) -> 
     )
     stored = "float32" if "mean" in options.reduce.values() else floats[dtype] or dtype
     own = list(stated[common]) if len(set(stated[common]) - {""}) == len(common) else []
-    return Layout(list(common), names if selecting else list(common), names, dtype, stored, colours, own)
+    kept, chosen = names if selecting else list(common), selecting and bool(options.channels)
+    return Layout(list(common), kept, names, dtype, stored, colours, own, sorted(conversions), chosen)
 
 
 def channel_names(entry: Entry, header: Header) -> tuple[str, ...]:

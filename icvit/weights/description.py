@@ -29,7 +29,7 @@ class TrainedSource:
     def of(cls, source: Source, classes: list[str] | None = None) -> Self:
         manifest = source.manifest
         return cls(
-            source.name, manifest.dtype, manifest.channels, source.count("train"), classes or [], source.nodata()
+            source.name, manifest.units, manifest.channels, source.count("train"), classes or [], source.nodata()
         )
 
     @property
@@ -45,6 +45,7 @@ class Description:
     recipe: dict[str, Any] = field(default_factory=dict)  # how it was trained, for people to read
     finetuned: ChannelViTConfig | None = None  # what was built on the backbone
     fit: Fit = "pad"  # the default of input.fit
+    as_stored: bool = False  # trained by the first release, which applied no tags to the numbers in files
 
     def channel_vit(self) -> ChannelViT:
         """The finetuned model, with fresh weights."""
@@ -70,6 +71,8 @@ class Description:
         fields = asdict(self)
         if self.finetuned and self.finetuned.classifier.target is None:  # the first release has no such setting
             del fields["finetuned"]["classifier"]["target"]
+        if not self.as_stored:
+            del fields["as_stored"]
         for source in fields["sources"]:
             for key in ("span", "pixel_sizes"):
                 if source[key] is None:
@@ -81,6 +84,7 @@ class Description:
         weights: runs, scores and tables name those by their fingerprints. `fit` is recorded with the settings."""
         fields: dict[str, Any] = self.to_json() | {"recipe": None}
         del fields["fit"]
+        fields.pop("as_stored", None)
         for source in fields["sources"]:
             if source["nodata"] is None:
                 del source["nodata"]
@@ -94,4 +98,5 @@ class Description:
         ]
         finetuned = fields.get("finetuned") and config.restore(ChannelViTConfig, fields["finetuned"])
         backbone, fit = config.restore(ViTConfig, fields["backbone"]), fields.get("fit", "crop")  # as 0.1.0 did
-        return cls(backbone, fields["normalize"], sources, fields["recipe"], finetuned, fit)
+        as_stored = fields.get("as_stored", "fit" not in fields)
+        return cls(backbone, fields["normalize"], sources, fields["recipe"], finetuned, fit, as_stored)

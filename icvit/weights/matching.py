@@ -77,12 +77,23 @@ def choose_scaling(
             statistics, stats, Source(str(path)).nodata() if packed else _nodata(description, channels, chosen)
         )
     trained = match_source(description, channels, chosen)
-    if trained is None or (chosen is None and source is not None and not _is_alike(description, trained, source)):
+    if trained is None:
         return None
+    if chosen is None and source is not None:
+        if _is_named_alike_by_chance(description, trained, source):
+            return None
+        require(
+            not (description.as_stored and source.manifest.converted),
+            f"{source.name} was packed with {source.manifest.converted} applied, and icvit 0.1.0 trained these weights "
+            "on numbers as they were stored. If their files had the same tags, pack these with --as-stored. If not, "
+            f"give source={trained.name}.",
+        )
+        if trained.dtype != source.manifest.units:  # equal names in another type are in other units
+            return None
     statistics = pick_statistics(trained.channels, channels, trained.name)
     if source is not None:
         seen = pick_statistics(source.manifest.channels, channels, source.name)
-        if cause := other_units(seen, source.manifest.dtype, statistics, trained.dtype):
+        if cause := other_units(seen, source.manifest.units, statistics, trained.dtype):
             require(chosen is None, f"{source.name}: {cause} Pack it as it was stored, or scale it with stats=data.")
             return None
     return Scaling(statistics, f"weights:{trained.name}", trained.nodata, trained.dtype)
@@ -96,12 +107,10 @@ def _nodata(description: Description, channels: Sequence[str], chosen: str | Non
     return values.pop() if len(values) == 1 and (channels or values != {0}) else None
 
 
-def _is_alike(description: Description, trained: TrainedSource, source: Source) -> bool:
-    """Equal names in another dtype are in other units. Unnamed channels (c0, c1, ...) are equal by chance, unless the
-    data is the very same, or the user applies a classifier that only knows those."""
+def _is_named_alike_by_chance(description: Description, trained: TrainedSource, source: Source) -> bool:
+    """Unnamed channels (c0, c1, ...) are, unless the data is the very same, or a classifier only knows those."""
     unnamed = all(re.fullmatch(r"c\d+", name) for name in source.channel_names)
-    by_chance = unnamed and not description.finetuned and own_source(description, source) != trained.name
-    return trained.dtype == source.manifest.dtype and not by_chance
+    return unnamed and not description.finetuned and own_source(description, source) != trained.name
 
 
 def read_statistics(path: Path) -> list[Channel]:

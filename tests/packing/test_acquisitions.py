@@ -194,6 +194,13 @@ SLIDES = {  # the options of the scan (a tuple of one), and of the photographs
     "ndpi.tif": [(ndpi(20),), ndpi(-1), ndpi(-2)],
     "a.scn": [scn((9000, 5000), (400, 300)), ({},)],
     "a.ome.tif": [{"metadata": {"Name": "x.vsi [Overview]"}}, ({"metadata": {"Name": "label-free"}},)],
+    "numbered.ome.tif": [({"metadata": {"Name": "20x_01"}},), {"metadata": {"Name": "Label_01"}}],
+    "ndpi.ome.tif": [({"metadata": {"Name": "x.ndpi"}},), {"metadata": {"Name": "macro mask image"}}],
+    "label_first.tif": [{}, (TILED,)],
+    "a.bif": [
+        {"description": "Label Image", "software": "Ventana", "extratags": [(700, "B", 0, b"<iScan/>", True)]},
+        (TILED | {"description": "level=0 mag=20 quality=90"},),
+    ],
     "unnamed.ome.tif": [(TILED | {"metadata": {}},), {"metadata": {}}, {"metadata": {}}],
 }
 
@@ -222,6 +229,25 @@ def test_photographs_in_a_store_or_beside_a_slide_are_not_packed_either(noise, p
     assert pack("set").table()["id"].to_pylist() == ["a.zarr/0", "b.tif"]
 
 
+@pytest.mark.parametrize("pattern", [None, "none"])
+@pytest.mark.parametrize(
+    "name", ["a_label.jpg", "label_a.jpg", "a_label_01.png", "labels/a.jpg", "a_files/macro.jpg", "a_label.svs"]
+)
+def test_a_label_near_its_slide_is_not_packed_whatever_the_pattern(name, pattern, noise, pack):
+    for path in map(Path, ("set/a.svs", "set/label-free.png", f"set/{name}")):
+        path.parent.mkdir(exist_ok=True)
+        Image.fromarray(noise(6, 7, 3, dtype="uint8")).save(path, "TIFF" if path.suffix == ".svs" else None)
+    assert pack("set", pattern=pattern).table()["id"].to_pylist() == ["a.svs", "label-free.png"]
+
+
+def test_the_parts_of_a_mirax_slide_are_no_images(noise, pack):
+    Path("set/a").mkdir(parents=True)
+    for name in ("a.mrxs", "a/Data0001.dat"):
+        Image.fromarray(noise(6, 7, 3, dtype="uint8")).save(f"set/{name}", "JPEG")
+    with pytest.raises(UserError, match=r"a\.mrxs: icvit does not read"):
+        pack("set")
+
+
 def write_chunked(pixels, version):
     about = {"multiscales": [{"axes": [{"name": axis} for axis in "cyx"], "datasets": [{"path": "0"}]}]}
     group = zarr.create_group("a.zarr", zarr_format=version, attributes=about)
@@ -241,6 +267,12 @@ def test_a_half_copied_zarr_image_is_refused(version, noise, pack):
         chunk.unlink()
     with pytest.raises(UserError, match="has no chunks"):
         pack("a.zarr", nodata=0)
+
+
+def test_the_zeros_of_a_dim_image_do_not_excuse_lost_chunks(noise, pack):
+    write_chunked(noise(2, 8, 8) % 9, 3).pop().unlink()
+    with pytest.raises(UserError, match="half copied"):
+        pack("a.zarr")
 
 
 def test_a_zarr_image_with_empty_areas_is_whole(noise, only_image):

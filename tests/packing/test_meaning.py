@@ -11,6 +11,9 @@ from numpy.testing import assert_allclose, assert_array_equal
 from PIL import Image
 
 from icvit.errors import UserError
+from icvit.models.config import ViTConfig
+from icvit.weights.description import Description, TrainedSource
+from icvit.weights.matching import choose_scaling
 
 GROUND = {"crs": "EPSG:32633", "transform": rasterio.Affine(10, 0, 5e5, 0, -10, 4e6)}
 VALID = np.add.outer(np.arange(12), np.arange(14)) > 7  # all but a corner
@@ -75,6 +78,19 @@ def test_a_fourth_band_that_is_only_declared_alpha_stays_a_channel(noise, only_i
     assert_array_equal(only_image("opaque.tif", channels="r,g,b,a"), pixels)
 
 
+def test_a_sparse_fourth_plane_is_a_channel_and_a_saturated_one_names_the_option(noise, pack, images):
+    pixels = noise(3, 12, 14, 4, dtype="uint8")
+    pixels[2, ..., 3] = 255 * ~VALID
+    Path("set").mkdir()
+    for number, picture in enumerate(pixels):
+        Image.fromarray(picture).save(f"set/{number}.png")
+    assert_array_equal(list(images(pack("set")).values()), pixels.transpose(0, 3, 1, 2), strict=True)
+    Image.fromarray(np.full((12, 14, 4), 255, "uint8")).save("set/3.png")
+    with pytest.raises(UserError, match=r"3\.png.*--as-stored"):
+        pack("set")
+    assert pack("set", as_stored=True).count() == 4
+
+
 def test_alpha_may_follow_any_number_of_bands(noise, pack):
     pixels = noise(5, 12, 14, dtype="uint8")
     layout = {"photometric": "minisblack", "planarconfig": "separate", "extrasamples": [0, 0, 0, 0, 2]}
@@ -107,6 +123,34 @@ def test_scales_and_offsets_are_applied(profile, noise, pack, only_image):
     write("untagged.tif", counts + 1)
     with pytest.raises(UserError, match=r"untagged\.tif: it holds uint16"):
         pack(".", pattern="none", out="../mixed")
+
+
+def test_imagejs_signed_values_are_restored(noise, only_image):
+    plane = noise(6, 7, dtype="int16") - 500
+    calibration = {"cf": 0, "c0": -32768, "c1": 1}
+    tifffile.imwrite("a.tif", (plane.astype(int) + 32768).astype("uint16"), imagej=True, metadata=calibration)
+    assert_array_equal(only_image("a.tif"), plane[None])
+
+
+def test_offsets_that_a_converter_copied_have_to_agree(noise, pack):
+    for name, offset in (("a.tif", 0), ("b.tif", 0), ("c.tif", -0.1)):
+        write(name, noise(1, 12, 14))
+        with rasterio.open(name, "r+") as file:
+            file.update_tags(scale_factor=1e-4, add_offset=offset)
+    with pytest.raises(UserError, match=r"1 of the.*\n.*c\.tif.*add_offset -0\.1.*--as-stored"):
+        pack(".")
+
+
+def test_a_mask_does_not_change_the_units_that_weights_know(noise, pack):
+    pixels, named = noise(2, 12, 14, dtype="uint8"), {"descriptions": ["red", "nir"]}
+    write("plain.tif", pixels, tags=named), write("masked.tif", pixels, VALID, named)
+    write("floats.tif", pixels.astype("float32"), tags=named)
+    plain, masked, floats = (pack(f"{name}.tif") for name in ("plain", "masked", "floats"))
+    assert masked.manifest.dtype == "float32"
+    for trained, given in ((plain, masked), (masked, plain)):
+        description = Description(ViTConfig(), sources=[TrainedSource.of(trained)])
+        assert choose_scaling(description, given, ["red", "nir"], None, None).statistics == trained.manifest.channels
+        assert choose_scaling(description, floats, ["red", "nir"], None, None) is None
 
 
 def test_bands_with_their_own_nodata_values_are_joined(noise, pack):
@@ -164,7 +208,11 @@ def test_huge_fills_are_missing(dtype, fill, noise, save, pack):
 
 
 @pytest.mark.parametrize(
-    ("dtype", "fill"), [("float32", -9999), ("int16", -32768), ("int16", -999), ("uint16", 65535), ("uint16", 0)]
+    ("dtype", "fill"),
+    [
+        *(("float32", -9999), ("int16", -32768), ("int16", -999), ("uint16", 65535), ("uint16", 0)),
+        *(("float32", -8888), ("float32", 999999), ("int32", -(10**9))),
+    ],
 )
 def test_a_likely_fill_is_refused_with_the_option_that_declares_it(dtype, fill, noise, pack):
     pixels = noise(2, 12, 14, dtype=dtype) + 300
@@ -173,6 +221,25 @@ def test_a_likely_fill_is_refused_with_the_option_that_declares_it(dtype, fill, 
         pack("a.tif")
     assert_array_equal(valid_pixels(pack("a.tif", nodata=fill)), np.where(VALID, pixels, np.nan))
     assert pack("a.tif", as_stored=True).count() == 1
+
+
+def test_a_map_of_8_bits_has_a_border_of_zeros_but_one_of_classes_has_none(noise, pack):
+    write("scene.tif", (noise(3, 12, 14, dtype="uint8") // 2 + 40) * VALID)
+    with pytest.raises(UserError, match="--nodata 0,"):
+        pack("scene.tif")
+    write("classes.tif", (noise(1, 12, 14, dtype="uint8") % 4 * 10 + 40) * VALID)
+    assert pack("classes.tif").count() == 1
+
+
+def test_no_infinity_or_declared_value_hides_a_fill(noise, save, pack):
+    plane = np.where(VALID, noise(12, 14, dtype="float32"), np.finfo("float32").min)
+    plane[-1, -1] = -np.inf
+    save("a.tif", plane)
+    assert pack("a.tif").manifest.channels[0].min > 0
+    plane[-1] = -9999
+    write("b.tif", np.where(VALID, plane, np.float32(-32768))[None])
+    with pytest.raises(UserError, match=r"-9999.*nodata value is -32768"):
+        pack("b.tif", nodata=-32768)
 
 
 def test_saturation_darkness_depth_and_counts_are_no_fills(noise, save, pack):

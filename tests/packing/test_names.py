@@ -38,6 +38,11 @@ EXPORTS = {  # with the field f, the frame t, the slice z, and the channel as a 
     "Nikon": "exp_t{t}xy{f}z{z}c{c}.tif",
     "Micro-Manager": "Pos{f}/img_00000000{t}_{name}_00{z}.tif",
     "ScanR": "B{f}--W0000{f}--P00001--Z0000{z}--T0000{t}--{name}.tif",
+    "EVOS": "scan_R_p0{t}_z0{z}_0_A0{f}f00d{c}.TIF",
+    "Squid": "t{t}/B{f}_0_{z}_Fluorescence_{name}_Ex.tiff",
+    "Columbus": "00{f}001-1-00{t}00{z}00{c}.tif",
+    "Keller": "SPM0{f}_TM00000{t}_CM00_CHN0{c}.tif",
+    "Fiji": "Z-Stack {z}/a{f} - T={t} {name}.tif",
     "a lab's own": "fov{f} filter-{c} slice {z} frame{t}.tif",
 }
 
@@ -83,6 +88,7 @@ def test_the_suggested_pattern_takes_channels_whose_names_have_several_words(noi
         "mouse{i}_{j}.tif",
         "T3{i}UUP_20230101T10{j}000_1.tif",
         "T{i}/{count}.tif",
+        "AST_L1T_003{i}{j}.tif",
     ],
 )
 def test_wells_fields_tiles_dates_and_stages_are_images_of_their_own(name, noise, save, pack):
@@ -91,6 +97,44 @@ def test_wells_fields_tiles_dates_and_stages_are_images_of_their_own(name, noise
     for path in names:
         save(f"set/{path}", noise(6, 7))
     assert pack("set").count() == len(names)
+
+
+@pytest.mark.parametrize("name", ["cell_t{}.tif", "frame{}.png", "slice_{}.png", "c{}.png", "cell_c{}.png", "b{}.png"])
+def test_numbered_files_in_class_folders_are_images_of_their_own(name, noise, pack):
+    for label, number in np.ndindex(2, 4):
+        Path("set", "ab"[label]).mkdir(parents=True, exist_ok=True)
+        Image.fromarray(noise(18, 18, dtype="uint8")).save(f"set/{'ab'[label]}/{name.format(number + 1)}")
+    source = pack("set")
+    assert (column(source, "label"), len(set(column(source, "group")))) == (list("aaaabbbb"), 8)
+
+
+def test_numbered_files_in_class_folders_are_frames_if_they_look_so_or_the_user_says_so(noise, save, pack):
+    for label in "ab":
+        field = noise(18, 18)
+        for t in range(3):
+            save(f"alike/{label}/cell_t{t}.tif", field + noise(18, 18) // 4)
+            save(f"unlike/{label}/cell_t{t}.tif", noise(18, 18))
+    with pytest.raises(UserError, match=r"3 frames.*--reduce.*--pattern none"):
+        pack("alike")
+    assert pack("unlike", reduce="max").count() == 2
+
+
+@pytest.mark.parametrize("classes", ["control t1 t2", "HeLa T24 T84", "4T1 NIH3T3 T47D", "TP53_KO TP53_WT"])
+@pytest.mark.parametrize("slices", [1, 2])
+def test_a_class_whose_name_looks_like_a_time_point_keeps_it(classes, slices, noise, save, pack):
+    for number, label in enumerate(classes.split()):
+        for z in range(slices):
+            save(f"set/{label}/field{number}_z{z}.tif", noise(6, 7))
+    assert sorted(column(pack("set", reduce="max"), "label")) == classes.split()
+
+
+@pytest.mark.parametrize(
+    ("name", "channels"), [("ROI_00{f}/{c}.tiff", ["Ir191", "Sm147"]), ("{c}_sample{f}.tif", ["W1", "W2"])]
+)
+def test_the_suggested_pattern_does_not_take_fields_for_channels(name, channels, noise, save, pack):
+    for f, c in np.ndindex(3, 2):
+        save("set/" + name.format(f=f, c=channels[c]), noise(6, 7))
+    assert pack("set", pattern=suggested_pattern(pack)).channel_names == channels
 
 
 def test_planes_in_folders_are_no_classes_and_stay_in_one_split(noise, save, pack):
@@ -166,6 +210,17 @@ def test_load_data_chooses_series_and_frames_and_may_split_the_series(noise, pac
         Path("b.csv").write_text(f"FileName_A,Series_A,Frame_A\nplate.ome.tif,{cells}")
         with pytest.raises(UserError, match=message):
             pack("b.csv")
+
+
+def test_a_file_whose_series_have_other_channels_names_the_ways_to_choose(noise, pack):
+    with tifffile.TiffWriter("a.ome.tif") as file:
+        for names in (["dna", "er"], ["dna", "er"], ["er", "dna", "actin"]):
+            file.write(noise(len(names), 6, 7), photometric="minisblack", metadata={"Channel": {"Name": names}})
+    with pytest.raises(UserError, match=r"series s2.*--channels.*Series_X"):
+        pack("a.ome.tif")
+    assert pack("a.ome.tif", channels="dna,er").count() == 3
+    Path("a.csv").write_text("FileName_X,Series_X\na.ome.tif,2")
+    assert len(pack("a.csv").channel_names) == 3
 
 
 def test_load_data_chooses_pages_and_colours(noise, only_image):

@@ -8,11 +8,13 @@ from pathlib import Path
 import numpy as np
 import pyarrow.parquet as pq
 import pytest
+import tifffile
 import torch
 from support import ROOT
 from write_release import CHANNELS, EXACT, FILES, RUNS, WEIGHTS, documented_settings, features, images, logged, train
 
 import icvit
+from icvit.weights.matching import choose_scaling
 from icvit.weights.store import load_weights
 
 EXPECTED = json.loads((FILES / "expected.json").read_text())
@@ -52,6 +54,18 @@ def test_shards_hold_their_pixels_labels_and_columns():
     assert dataset.rows["meta.well"].to_pylist() == [f"A{number:02d}" for number in range(30)]
     assert dataset.source.fingerprint == EXPECTED["fingerprints"]["shards"]
     assert icvit.inspect("shards", checksums=True)["sources"][0]["samples"] == 30
+
+
+@pytest.mark.parametrize("weights", ["backbone", "finetuned"])
+def test_weights_are_not_given_numbers_that_are_now_read_otherwise(weights):
+    tifffile.imwrite("a.tif", images()[0], photometric="miniswhite", metadata={"axes": "CYX"})
+    now = icvit.shards("a.tif", "now", channels=CHANNELS, workers=0)
+    before = icvit.shards("a.tif", "before", channels=CHANNELS, workers=0, as_stored=True)
+    load_weights(weights).save(Path("copy"))
+    description = load_weights("copy").description
+    with pytest.raises(icvit.UserError, match=r"white-is-zero.*--as-stored"):
+        choose_scaling(description, now, CHANNELS, None, None)
+    assert choose_scaling(description, before, CHANNELS, None, None).origin.startswith("weights:")
 
 
 @pytest.mark.parametrize("weights", [*WEIGHTS, "imported"])

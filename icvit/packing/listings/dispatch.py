@@ -14,7 +14,7 @@ from icvit.packing.readers.ome_zarr import is_zarr
 
 
 def list_source(
-    source: Path, pattern: str | None = None, centres: bool = False, remap: str | None = None
+    source: Path, pattern: str | None = None, centres: bool = False, remap: str | None = None, planes: bool = False
 ) -> list[Entry]:
     require(source.exists(), f"{source} does not exist. Name an image, a folder or a CSV manifest.")
     require(source.suffix.lower() not in (".xlsx", ".xls", ".ods"), f"{source} is a workbook. Save it as 'CSV UTF-8'.")
@@ -29,7 +29,7 @@ def list_source(
     require(is_folder or not pattern, f"--pattern groups the files of a folder, and {source} is none. Leave it out.")
     if is_table:
         return list_table(source, centres, remap)
-    return list_folder(source, pattern) if is_folder else list_image(source)
+    return list_folder(source, pattern, planes) if is_folder else list_image(source)
 
 
 def grouped(entries: list[Entry], columns: str | None) -> list[Entry]:

@@ -16,7 +16,7 @@ from icvit.errors import UserError, require
 from icvit.packing import left_out
 from icvit.packing.entries import Entry
 from icvit.packing.listings import patterns, stacks
-from icvit.packing.listings.likeness import in_ome_set, seem_channels
+from icvit.packing.listings.likeness import in_ome_set, seem_channels, seem_planes
 from icvit.packing.listings.stacks import Spot
 from icvit.packing.listings.walk import image_paths, natural_order, passing_over
 from icvit.packing.origins import File, blaming
@@ -47,15 +47,18 @@ def list_image(path: Path) -> list[Entry]:
     return entries
 
 
-def list_folder(folder: Path, pattern: str | None = None) -> list[Entry]:
-    """`pattern` groups files that hold one channel each; `none` says that every file is an image."""
+def list_folder(folder: Path, pattern: str | None = None, planes: bool = False) -> list[Entry]:
+    """`pattern` groups files that hold one channel each; `none` says that every file is an image.
+
+    `planes` says that the user expects slices or frames.
+    """
     folder = folder.absolute()
     paths, foreign = image_paths(folder, by_pattern=pattern is not None)
     found, paths = _described_by_companions(folder, paths)
     if pattern == "none":
         found += [(path, entry) for path in paths for entry in _entries_of(folder, path)]
     elif paths:
-        found += _joined(folder, paths, pattern)
+        found += _joined(folder, paths, pattern, planes)
     entries = _labelled(folder, found, keep_planes=pattern == "none") if found else []
     unread = "icvit does not read its format, and its folder has no other image. Convert it to OME-TIFF."
     return entries + [Entry(path, (File(f"{folder}/{path}"),), fault=f"{folder}/{path}: {unread}") for path in foreign]
@@ -96,11 +99,13 @@ def _is_store(folder: Path, path: str) -> bool:
     return not path.lower().endswith(image_suffixes()) and (folder / path).is_dir()
 
 
-def _joined(folder: Path, paths: list[str], pattern: str | None) -> Found:
+def _joined(folder: Path, paths: list[str], pattern: str | None, planes: bool) -> Found:
     """An entry for each image, whose channels, slices and frames may be files of their own."""
     images = _images(folder, paths, pattern)
     if pattern is None:
         with left_out.counting():  # what the files hold is counted when they are surveyed
+            if not planes and len(images) < len(paths) and _are_only_numbered(folder, paths, images.values()):
+                images = {path: _Image(path, {}, {"": {Spot(path, (), ()): path}}) for path in paths}
             _check_not_one_file_per_channel(folder, [min(image.files[""].items())[1] for image in images.values()])
     counts = Counter(channel for image in images.values() for channel in image.files)
     usual = {channel for channel, count in counts.items() if 2 * count >= len(images)}
@@ -120,6 +125,13 @@ def _joined(folder: Path, paths: list[str], pattern: str | None) -> Found:
             "image. If each file is an image, pass --pattern none."
         )
     return found
+
+
+def _are_only_numbered(folder: Path, paths: list[str], images: Iterable[_Image]) -> bool:
+    """In control/cell_t1.tif and treated/cell_t1.tif, the number may count cells."""
+    series = [list(image.files[""].values()) for image in images]
+    within_folders = all(len({path.rpartition("/")[0] for path in files}) == 1 for files in series)
+    return within_folders and patterns.seem_counted_in_classes(paths) and not seem_planes(folder, series)
 
 
 def _joined_entry(folder: Path, image: _Image, usual: set[str], spare: list[str]) -> Entry:
@@ -148,10 +160,11 @@ def _images(folder: Path, paths: list[str], pattern: str | None) -> dict[str, _I
     images: dict[str, _Image] = {}
     wells, counted = stacks.Wells(paths), functools.cache(lambda: patterns.only_counted(paths))
     described: dict[str, bool] = {}
+    named = stacks.named_folders({path.rpartition("/")[0] for path in paths})
     for path, match in _matches(folder, paths, pattern).items():
         own, cut = (patterns.column_spans(match), patterns.channel_spans(match)) if match else ({}, [])
         channel = (match.groupdict().get("channel") or "") if match else ""
-        spot, whole = stacks.find_spot(path, own, cut, wells), stacks.without(path, cut)
+        spot, whole = stacks.find_spot(path, own, cut, wells, named), stacks.without(path, cut)
         if spot.t or spot.z:
             if spot.image not in described:  # by metadata, which comes before names
                 described[spot.image] = _is_store(folder, path) or in_ome_set(folder / path)
@@ -194,6 +207,7 @@ def _labelled(folder: Path, found: Found, keep_planes: bool) -> list[Entry]:
     """The label is the first level of folders that tells images apart, or else the last."""
     places = {parent: _place(parent) for parent in {path.rpartition("/")[0] for path, _ in found}}
     planes = {name for _, names in places.values() for name in names if stacks.PLANE_FOLDER.fullmatch(name)}
+    planes -= stacks.named_folders(places)
     if len(planes) > 1 and not keep_planes:
         say(
             f"Folders such as {min(planes)} hold slices or frames, and give no labels. If they do, pass --pattern none."

@@ -1,5 +1,6 @@
-"""Whether files are the channels of one image, where their names leave that open."""
+"""Whether files are the channels or planes of one image, where their names leave that open."""
 
+import itertools
 from contextlib import suppress
 from pathlib import Path
 
@@ -16,6 +17,7 @@ FEWEST_PAIRS, MOST_PAIRS = 4, 32
 SMALLEST_SIDE, LARGEST_WINDOW = 4, 256
 STANDARD_ERRORS = 5  # by which pairs must be more alike than other files are
 CONTRAST, APART = 1.3, 3  # between two channels' brightness: their ratio, and their gap over their own ranges
+BLOCK, NEARER = 3, 0.45  # a side in pixels, and how much nearer than other images two planes of one field are
 FLATTENED = Options(reduce={"Z": "max", "T": "max"}, as_stored=True)
 
 
@@ -40,6 +42,30 @@ def seem_channels(folder: Path, reading: Reading) -> bool:
         return reading.names == "suggest" or _show_the_same_things(pairs)
     except UserError:  # it is reported later, with the other unreadable files
         return reading.pattern in ("suffix", "stain")
+
+
+def seem_planes(folder: Path, stacks: list[list[str]]) -> bool:
+    """Neighbouring planes are far more alike than those of two stacks. Images that are only numbered are not."""
+    others = (other[len(other) // 2] for other in [*stacks[1:], stacks[0]])
+    each = ([(*pair, other) for pair in itertools.pairwise(stack)] for stack, other in zip(stacks, others, strict=True))
+    triples = itertools.islice(filter(None, itertools.chain(*itertools.zip_longest(*each))), MOST_PAIRS)
+    try:
+        distances = [[_distance(folder / first, folder / path) for path in rest] for first, *rest in triples]
+    except UserError:  # it is reported later, with the other unreadable files
+        return False
+    near, far = np.median(distances, axis=0)
+    return bool(near < NEARER * far)
+
+
+def _distance(first: Path, second: Path) -> float:
+    """One less their correlation, over blocks of pixels that even out the noise."""
+    size = _size(_header(first))
+    if size != _size(_header(second)) or min(size) < 2 * BLOCK:
+        return 1
+    planes = np.stack([_centre(first), _centre(second)])
+    rows, columns = (side // BLOCK for side in planes.shape[1:])
+    blocks = planes[:, : rows * BLOCK, : columns * BLOCK].reshape(2, rows, BLOCK, columns, BLOCK).mean(axis=(2, 4))
+    return round(1 - np.corrcoef(blocks.reshape(2, -1))[0, 1], 6) if blocks.std(axis=(1, 2)).all() else 1
 
 
 def in_ome_set(path: Path) -> bool:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from icvit.errors import UserError, require
 from icvit.packing.listings.stacks import Span, Wells, counts_planes, without
-from icvit.packing.listings.tokens import MARKER, MOST_UNNAMED, STAIN, Strength, token_patterns
+from icvit.packing.listings.tokens import COUNTS_OTHERS, MARKER, MOST_UNNAMED, STAIN, Strength, token_patterns
 from icvit.packing.splits import split_named
 
 CHANNEL_FOLDER = re.compile(
@@ -23,10 +23,14 @@ BATCH_FOLDER = re.compile(
     r"(plate|batch|rep(licate)?|run|exp(eriment)?|day|well|field|site|fov|slide|sample|patient|donor)[ _-]?[a-z]?\d+",
     re.IGNORECASE,
 )
+FIELD_FOLDER = re.compile(
+    r"(?<![a-z])(roi|point|fov|pos(ition)?|xy|field|site|scene|region|core)[ _-]?[a-z]?\d+", re.IGNORECASE
+)
 # Patterns without a name of their own, for messages.
 BY_FILE_NAME = r"/(?P<channel>[^/.]+)\.[^/]+$"  # point1/CD3.tif
 BY_MARKER = rf"(?i)(?<![a-z])(?P<channel>{MARKER})(?![a-z])[^/]*$"
 BY_LASER = r"[_-](?P<channel>405|488|555|56[18]|594|63[37]|64[07])(?:nm)?\.[^/]+$"
+BY_LAST_DIGITS = r"(?:^|/)\d{6}-\d+-\d{6}(?P<channel>\d{3})\.\w+$"  # Columbus
 BAND = r"(?:B(?:and_?)?(?:8A|3N|\d{1,3})(?:_VCID_\d)?|[VH]{2})(?![a-z0-9])"  # or a radar's polarisation
 # Files belong together when their paths are equal but for the groups `channel` and `ignore*`.
 READY = {
@@ -104,7 +108,9 @@ def likely_readings(paths: list[str]) -> Iterator[Reading]:
     """By the files' names, then by each level of folders."""
     stems = {path.rpartition("/")[2].partition(".")[0] for path in paths}
     named = any(re.fullmatch(f"{STAIN}|{MARKER}", stem, re.IGNORECASE) for stem in stems)
-    for name in [*[BY_FILE_NAME] * named, *(name for name in READY if name != "folder"), BY_MARKER, BY_LASER]:
+    fields = all(map(FIELD_FOLDER.search, _last_folders(paths))) and not only_counted(paths)
+    ready = (name for name in READY if name != "folder")
+    for name in [*[BY_FILE_NAME] * named, *ready, BY_MARKER, BY_LASER, BY_LAST_DIGITS, *[BY_FILE_NAME] * fields]:
         if (images := _usual_images(paths, name)) and (strength := _strength(name, images, paths)):
             yield Reading(name, _files(images), strength)
     found = ((pattern, _usual_images(paths, pattern), strength) for pattern, strength in token_patterns(paths))
@@ -124,14 +130,37 @@ def _strength(name: str, images: list[dict[str, re.Match[str]]], paths: list[str
             return "hint"
         if before[-1:].isdecimal() or channels[0].lower().startswith("channel"):
             return "state"
+        if seem_counted_in_classes(paths):
+            return "hint"
         wells = all(re.fullmatch(r"C\d\d", channel) and channel > "C01" for channel in channels)
         return "allow" if wells or (len(images) == 1 and len(channels) > MOST_UNNAMED) else "suggest"
+    if name == "band" and after.lower().endswith((".png", ".jpg", ".jpeg")) and seem_counted_in_classes(paths):
+        return "hint"
     if name == "band":
         last = re.fullmatch(r"(_\d0m)?\.\w+", after) and before[-1:] in "/_."
         return "state" if last or before.endswith("refl_") or not re.fullmatch(r"[Bb]\d+", channels[0]) else "on a map"
-    if name == "suffix" and all(re.search(r"\d\d$", channel) for channel in channels):  # wells, fields
+    if name == "suffix" and all(map(_counts_images, channels)):
         return None
+    if name == "suffix" and channels[0][-1].isdecimal() and seem_counted_in_classes(paths):
+        return "hint"
     return "state" if name in READY and name not in ("suffix", "stain") else "suggest"
+
+
+def _counts_images(token: str) -> bool:
+    """As B02, pos1 and sample3 do."""
+    return bool(re.search(r"\d\d$", token) or re.fullmatch(rf"(?:{COUNTS_OTHERS.pattern})\d", token.lower()))
+
+
+def seem_counted_in_classes(paths: list[str]) -> bool:
+    """Whether they lie in several folders that name no field or well, and each name has one number, as cell_t1 does."""
+    folders = _last_folders(paths)
+    places = any(FIELD_FOLDER.search(name) or re.fullmatch(r"[A-P]?\d\d+", name) for name in folders)
+    names = (path.rpartition("/")[2].partition(".")[0] for path in paths)
+    return len(folders) > 1 and not places and all(re.fullmatch(r"\D*\d+\D*", name) for name in names)
+
+
+def _last_folders(paths: list[str]) -> set[str]:
+    return {path.rpartition("/")[0].rpartition("/")[2] for path in paths}
 
 
 def _readings_by_folder(paths: list[str]) -> Iterator[Reading]:

@@ -1,7 +1,7 @@
 """Slices and time points that are counted in the names of files or folders. They are planes of one image."""
 
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
@@ -10,10 +10,11 @@ from icvit.errors import UserError
 Span = tuple[int, int]
 Numbers = tuple[int, ...]
 
-# The first letter of a group's name is its axis. Not times: a date's 20230101T1010 and the map tile T33UUP.
+# The first letter of a group's name is its axis. Not times: a date's 20230101T1010, the level L1T and the tile T33UUP.
 TOKENS = re.compile(
-    r"(?<![a-z])(?:(?P<z>(?:z(?:[ _-]?(?:step|slice|plane|pos|index))?|slice|plane)[ _-]?\d+)"
-    r"|(?<!\d{7})(?<!-\d\d-\d\d)(?P<t>(?:tp?|time(?:[ _-]?point)?|frame)[ _-]?\d+(?: - \d+ ms)?)(?!\d|(?-i:[A-Z]{3}))"
+    r"(?<![a-z])(?:(?P<z>(?:z(?:s|[ _-]?(?:step|stack|slice|plane|pos|index))?|slice|plane|focus)[ _=-]?\d+)"
+    r"|(?<!\d{7})(?<!-\d\d-\d\d)(?<!_L1)"
+    r"(?P<t>(?:t[pm]?|time(?:[ _-]?point)?|frame)[ _=-]?\d+(?: - \d+ ms)?)(?!\d|(?-i:[A-Z]{3}))"
     r"|(?<=f\d\d)(?P<z_harmony>p\d+)(?=-ch\d)|(?P<t_harmony>sk\d+)(?=fk\d)"
     r"|(?P<t_incucyte>\d+d\d\dh\d\dm|\d{4}y\d\dm\d\dd_\d\dh\d\dm))",
     re.IGNORECASE,
@@ -22,8 +23,14 @@ TOKENS = re.compile(
 BARE_NUMBERS = re.compile(
     r"img(?P<t_micromanager>_\d{9})_.+(?P<z_micromanager>_\d{3})\.\w+"
     r"|[A-P]\d+(?:_-?\d+){3}(?:Z\d+)?_[^_]+(?P<t_cytation>_\d{3})\.\w+"
+    r"|.+(?P<t_evos>_p\d\d)(?:_z\d+)?_\d_[A-P]\d\df\d\dd\d\.\w+"
+    r"|.+_\d+(?P<z_squid>_\d+)_(?:Fluorescence|BF_LED).+"
+    r"|\d{6}-\d+-(?P<t_columbus>\d{3})(?P<z_columbus>\d{3})\d{3}\.\w+"
 )
-PLANE_FOLDER = re.compile(r"(?!T\d$)(?i:z(step|slice|plane)?|slice|plane|tp?|time[ _-]?(point)?|frame)[ _-]?\d+")
+PLANE_FOLDER = re.compile(
+    r"(?!T\d$)(?i:z[ _-]?(step|stack|slice|plane)?|slice|plane|tp?|time[ _-]?(point)?|frame)[ _-]?\d+"
+)
+SHORT_TIME = re.compile(r"(?<![a-z])t[pm]?[ _=-]?\d+", re.IGNORECASE)
 
 
 class Spot(NamedTuple):
@@ -34,13 +41,16 @@ class Spot(NamedTuple):
     z: Numbers
 
 
-def find_spot(path: str, groups: dict[str, Span], cut: list[Span], is_well: "Wells") -> Spot:
-    """`groups` are those of the user's pattern, and `cut` are the spans that differ between channels."""
+def find_spot(path: str, groups: dict[str, Span], cut: list[Span], is_well: "Wells", named: set[str]) -> Spot:
+    """`groups` are those of the user's pattern, `cut` the spans that differ between channels, and `named` the folders
+    that count nothing."""
     numbers: dict[str, list[int]] = defaultdict(list)
     tokens = [(name, span) for name, span in groups.items() if counts_planes(name, path[slice(*span)])]
     taken = [*cut, *(span for _, span in tokens)]
     for axis, (start, stop) in _tokens(path):
         column = any(start <= first and last == stop for first, last in groups.values())  # the user keeps it apart
+        if named and path[path.rfind("/", 0, start) + 1 : path.find("/", start)] in named:
+            continue
         if not (column or any(first < stop and start < last for first, last in taken) or is_well(path, start)):
             tokens.append((axis, (start, stop)))
     for axis, span in tokens:
@@ -61,6 +71,24 @@ def _tokens(path: str) -> Iterator[tuple[str, Span]]:
         yield str(token.lastgroup)[0], token.span()
     if name := BARE_NUMBERS.fullmatch(path, path.rfind("/") + 1):
         yield from ((group[0], name.span(group)) for group, text in name.groupdict().items() if text)
+
+
+def named_folders(parents: Iterable[str]) -> set[str]:
+    """Those whose `t3` is part of a name: NIH3T3 and TP53_KO, or t1 and t2 beside control. Times come in a series."""
+    siblings = defaultdict(set)
+    for levels in (parent.split("/") for parent in parents):
+        for depth, name in enumerate(levels):
+            siblings[tuple(levels[:depth])].add(name)
+    named: set[str] = set()
+    counting: set[str] = set()
+    for names in siblings.values():
+        rests = {name: SHORT_TIME.sub("", name) for name in names if SHORT_TIME.search(name)}
+        repeats = Counter(rests.values())
+        named |= rests.keys()
+        counting |= {
+            name for name, rest in rests.items() if len(rests) == len(names) and (repeats[rest] > 1 or not rest)
+        }
+    return named - counting
 
 
 class Wells:

@@ -13,7 +13,7 @@ MARKER = r"nuc(?:lei|leus|lear)?|cyto(?:plasm)?|mito(?:chondria)?|membrane|golgi
 LIGHT = r"red|green|blue|nir|swir\d*|phase|trans|dic|bf|bright field|phase contrast|texas red|txred"
 CHANNEL_NAME = re.compile(rf"(?<![a-z])({STAIN}|{MARKER}|{LIGHT})(?![a-z])", re.IGNORECASE)
 COUNTS_CHANNELS = re.compile(
-    r"ch|chan|channel|kanal|canal|wl?|wave(length)?|lambda|band|filter|laser|led|ex|em|det(ector)?"
+    r"chn?|chan|channel|kanal|canal|wl?|wave(length)?|lambda|band|filter|laser|led|ex|em|det(ector)?"
 )
 COUNTS_OTHERS = re.compile(
     r"[fmprstxyz]|xy|fld|field|fov|site|pos(ition)?|tile|patch|crop|roi|row|col(umn)?|well|plate|im(g|age)?|cell|obj(ect)?"

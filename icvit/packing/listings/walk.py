@@ -18,7 +18,10 @@ THUMBNAIL = re.compile(r"(^|[/_. -])thumb(s|nails?)?([/_. -]|[0-9a-f]{8}-)", re.
 UNFINISHED = re.compile(r"(~|\.(bak|orig|old|tmp|part|partial|crdownload))$", re.IGNORECASE)
 QUALITY_MASK = re.compile(r"_udm2?(_clip)?\.tiff?$", re.IGNORECASE)  # Planet's
 PHOTOGRAPH = re.compile(rf"(?P<folder>(?:.*/)?)(?:(?P<slide>[^/]+?)[ _.-]+)?{slides.WORDS}\.\w+", re.IGNORECASE)
-SLIDES = (".svs", ".ndpi", ".scn", ".qptiff", ".czi", ".bif", ".mrxs", ".vsi")
+PHOTOGRAPH_WORD = re.compile(rf"(?<![a-z]){slides.WORDS}s?(?![a-z]|[ _-]?free)", re.IGNORECASE)
+PHOTOGRAPH_FOLDER = re.compile(rf"(^|/){slides.WORDS}s?$", re.IGNORECASE)
+PICTURES = (".jpg", ".jpeg", ".png", ".bmp")
+SLIDES = (".svs", ".ndpi", ".scn", ".qptiff", ".czi", ".bif", ".mrxs", ".vsi", ".vms")
 
 
 def image_paths(folder: Path, by_pattern: bool) -> tuple[list[str], list[str]]:
@@ -27,14 +30,16 @@ def image_paths(folder: Path, by_pattern: bool) -> tuple[list[str], list[str]]:
     paths = passing_over(paths, THUMBNAIL.search, "thumbnails")
     paths = passing_over(paths, sidecars.NAMES.search, "sidecar files")
     paths = passing_over(paths, UNFINISHED.search, "backups and unfinished copies")
+    paths = passing_over(paths, _photograph_test(paths, by_pattern), slides.PHOTOGRAPHS)
+    if mirax := {path[: -len(".mrxs")] for path in paths if path.lower().endswith(".mrxs")}:  # its label is among them
+        paths = passing_over(paths, lambda path: _folder(path) in mirax, "parts of MIRAX slides")
     if not by_pattern:  # which says itself what it takes
-        paths = passing_over(paths, _photograph_test(paths), slides.PHOTOGRAPHS)
         paths = passing_over(paths, QUALITY_MASK.search, "quality masks")
     unread = {path for path in paths if not _is_image(folder, path)}
     foreign = {path for path in unread if path.lower().endswith(OTHER_FORMATS)}
     paths = passing_over(paths, (unread - foreign).__contains__, "files that are not images")
     filled = {above for path in paths if path not in unread for above in _folders_above(path)} if foreign else set()
-    alone = [path for path in paths if path in foreign and path.rpartition("/")[0] not in filled]
+    alone = [path for path in paths if path in foreign and _folder(path) not in filled]
     paths = passing_over(paths, (foreign - set(alone)).__contains__, "images in formats that icvit does not read")
     require(paths, f"{folder} holds no images. icvit reads {', '.join(image_suffixes())} and OME-Zarr.")
     for path in paths:
@@ -83,14 +88,31 @@ def _folders_above(path: str) -> list[str]:
     return ["", *(path[: slash.start()] for slash in re.finditer("/", path))]
 
 
-def _photograph_test(paths: list[str]) -> Callable[[str], bool]:
-    """For such as `a_label.jpg` beside `a.svs`, and for `label.jpg` in a folder with a slide."""
-    named = [name for name in map(PHOTOGRAPH.fullmatch, filter(re.compile(slides.WORDS, re.I).search, paths)) if name]
-    stems = {re.sub(r"(\.ome)?\.\w+$", "", path) for path in paths} | set(paths) if named else set()
-    beside = {path[: path.rfind("/") + 1] for path in paths if path.lower().endswith(SLIDES)} if named else set()
-    return {
-        name.string
-        for name in named
-        if not name.string.lower().endswith(SLIDES)
-        and (name["folder"] in beside or f"{name['folder']}{name['slide']}" in stems)
-    }.__contains__
+def _photograph_test(paths: list[str], by_pattern: bool) -> Callable[[str], bool]:
+    """For such as `a_label.jpg` or `labels/a.jpg` beside `a.svs`. A pattern may take `a_label.tif` as a channel."""
+    named = list(filter(PHOTOGRAPH_WORD.search, paths))
+    scans = [path for path in paths if path.lower().endswith(SLIDES)] if named else []
+    stems = {*paths, *map(_stem, paths)} if named else set()
+    beside, scan_names = {_folder(path) for path in scans}, {_stem(path).rpartition("/")[2] for path in scans}
+
+    def is_photograph(path: str) -> bool:
+        folder, name = _folder(path), path.rpartition("/")[2]
+        ending, lower = PHOTOGRAPH.fullmatch(path), name.lower()
+        paired = ending and f"{ending['folder']}{ending['slide']}" in stems
+        if lower.endswith(SLIDES):
+            return bool(paired)
+        if not (folder in beside or _folder(folder) in beside):
+            paired = paired and (not by_pattern or lower.endswith((".jpg", ".jpeg")))
+        elif ending or (lower.endswith(PICTURES) and PHOTOGRAPH_WORD.search(name)):
+            return True
+        return bool(paired or (_stem(name) in scan_names and PHOTOGRAPH_FOLDER.search(folder)))
+
+    return set(filter(is_photograph, named)).__contains__
+
+
+def _folder(path: str) -> str:
+    return path.rpartition("/")[0]
+
+
+def _stem(path: str) -> str:
+    return re.sub(r"(\.ome)?\.\w+$", "", path)

@@ -1,5 +1,6 @@
 """The tags that make a TIFF a map."""
 
+from contextlib import suppress
 from importlib.util import find_spec
 from pathlib import Path
 from xml.etree import ElementTree
@@ -33,6 +34,16 @@ def scales(page: TiffPage) -> tuple[tuple[float, float], ...]:
     scale, offset = _by_band(page, "scale"), _by_band(page, "offset")
     bands = range(page.samplesperpixel if scale or offset else 0)
     return tuple((float(scale.get(band, 1)), float(offset.get(band, 0))) for band in bands)
+
+
+def loose_scaling(page: TiffPage) -> str:
+    """What a converter copied from HDF or netCDF. Products differ in how these apply, so they only have to agree."""
+    stated = {item.get("name"): item.text for item in _items(page)}
+    with suppress(ValueError):
+        scale, offset = float(stated.get("scale_factor") or 1), float(stated.get("add_offset") or 0)
+        if (scale, offset) != (1, 0):
+            return f"scale_factor {scale:g} with add_offset {offset:g}"
+    return ""
 
 
 def _by_band(page: TiffPage, role: str) -> dict[int, str]:

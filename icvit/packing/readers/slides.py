@@ -9,7 +9,9 @@ from icvit.packing.readers.ome import OmeImage
 
 PHOTOGRAPHS = "label, overview and thumbnail pictures"
 IDENTIFYING = r"label|macro|barcode"
-WORDS = rf"(?:slide[ _-]?)?(?:{IDENTIFYING}|overview|thumbnail|preview)(?:[ _-]?(?:image|img|photo|picture))?"
+WORDS = (
+    rf"(?:slide[ _-]?)?(?:{IDENTIFYING}|overview|thumbnail|preview)(?:[ _-]mask)?(?:[ _-]?(?:image|img|photo|picture))?"
+)
 QPI_TYPE = re.compile(r"<ImageType>(\w+)</ImageType>")
 NDPI_LENS = 65421  # negative for the macro and the map
 MACRO_LENS = 1.5  # at most
@@ -17,7 +19,7 @@ MACRO_LENS = 1.5  # at most
 
 def is_named_as_photograph(name: str, colour: bool, images: int) -> bool:
     """`colour` says that it has three planes of 8 bits. A grey image alone in its file may be a label raster."""
-    ending = re.search(rf"(?<![a-z])({WORDS})[\W\d]*$", name, re.IGNORECASE)
+    ending = re.search(rf"(?<![a-z])({WORDS})[\W\d_]*$", name, re.IGNORECASE)
     if not ending or images == 1:
         return bool(ending and colour and re.search(IDENTIFYING, ending[1], re.IGNORECASE))
     return colour or ending.start() == 0 or bool(re.search(r"(?i)image|photo", ending[1]))
@@ -37,7 +39,10 @@ def specimens(file: TiffFile, found: list[TiffPageSeries]) -> list[TiffPageSerie
         return [series for series in kept if series.keyframe.index not in macros]
     if len(kept) > 1 and kept[0].kind != "ome" and (file.is_svs or file.is_ndpi or file.is_bif or file.is_philips):
         return kept[:1]  # these hold one scan
-    return [series for series in kept if not (series in found[-3:] and _looks_so(series, kept[0]))]
+    if len(kept) < 2:
+        return kept
+    scan = max(kept, key=lambda series: series.keyframe.imagelength * series.keyframe.imagewidth)
+    return [series for series in kept if not (series in (*found[:2], *found[-3:]) and _looks_so(series, scan))]
 
 
 def _says_so(series: TiffPageSeries, images: int) -> bool:

@@ -15,7 +15,9 @@ from icvit.errors import require
 from icvit.packing.readers.arrays import read_uncompressed
 from icvit.packing.readers.base import CUT_SHORT, Selection, check_decodable
 
-LOST_PIXELS = re.compile(r"series|missing|corrupt|page offset|offset to first|failed to read|segments", re.IGNORECASE)
+LOST_PIXELS = re.compile(
+    r"(?<!BIF )series|missing|corrupt|page offset|offset to first|failed to read|segments", re.IGNORECASE
+)
 
 
 @contextmanager

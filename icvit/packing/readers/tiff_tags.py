@@ -88,7 +88,15 @@ def coding(file: TiffFile, page: TiffPage) -> Coding:
         colours = palette_name(page.colormap.T, 2**page.bitspersample)
     inverted = page.tags.valueof("PhotometricInterpretation") == 0 and page.bitspersample > 1 and not file.is_imagej
     declared = [sample != EXTRASAMPLE.UNSPECIFIED for sample in page.extrasamples]
-    return Coding(geotiff.scales(page), page.bitspersample if inverted else 0, colours, declared[-1:] == [True])
+    scales = geotiff.scales(page) or _calibration(file)
+    colours = colours or ("" if scales else geotiff.loose_scaling(page))
+    return Coding(scales, page.bitspersample if inverted else 0, colours, declared[-1:] == [True])
+
+
+def _calibration(file: TiffFile) -> tuple[tuple[float, float], ...]:
+    """ImageJ's straight line, which is also how it stores signed 16-bit values."""
+    about = file.imagej_metadata or {}
+    return ((float(about.get("c1", 1)), float(about.get("c0", 0))),) if about.get("cf") == 0 else ()
 
 
 def _leica_image(file: TiffFile, page: TiffPage) -> ElementTree.Element:

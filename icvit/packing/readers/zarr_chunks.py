@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 
 from icvit.errors import require
+from icvit.packing.fills import is_a_region
 from icvit.packing.readers.base import Selection
 
 EXAMINED_CHUNKS = 8
-LEAST_EMPTY_SHARE = 0.01  # of the stored chunks' pixels, in an image that has empty areas
 
 
 def has_chunks(folder: Path) -> bool:
@@ -38,13 +38,14 @@ class Chunks:
         """Empty areas reach into the chunks that are stored. And a copy that stopped lacks the smaller levels."""
         whole = tuple(slice(0, size) for size in self.array.shape)
         stored = (cell for cell in self._cells(whole) if self._file(cell).exists())
-        shares = [self._empty_share(cell) for cell in itertools.islice(stored, EXAMINED_CHUNKS)]
-        return max(shares, default=0) >= LEAST_EMPTY_SHARE and all(map(has_chunks, self.smaller_levels))
+        examined = itertools.islice(stored, EXAMINED_CHUNKS)
+        return any(map(self._has_empty_area, examined)) and all(map(has_chunks, self.smaller_levels))
 
-    def _empty_share(self, cell: tuple[int, ...]) -> float:
+    def _has_empty_area(self, cell: tuple[int, ...]) -> bool:
+        """And not only the scattered zeros of a dim image."""
         corner = np.multiply(cell, self.sides)
         pixels = self.array[tuple(slice(at, at + side) for at, side in zip(corner, self.array.chunks, strict=True))]
-        return float(np.isclose(pixels, self.array.fill_value or 0, rtol=0, atol=0, equal_nan=True).mean())
+        return is_a_region(np.isclose(pixels, self.array.fill_value or 0, rtol=0, atol=0, equal_nan=True))
 
     def _cells(self, selection: Selection) -> Iterator[tuple[int, ...]]:
         spans = zip(selection, self.sides, strict=True)
