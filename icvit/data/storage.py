@@ -1,16 +1,18 @@
 """Bytes from where shards are stored: a path, or any fsspec address. Nothing else opens a shard."""
 
 import re
-import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
+
+import tenacity
 
 from icvit.errors import UserError, require
 
 Result = TypeVar("Result")
 
-RETRY_SECONDS = (0.1, 1, 5, 20)  # a run of days will meet a dropped connection
+TRIES = 5  # a run of days will meet a dropped connection
+BACKOFF = tenacity.wait_exponential(multiplier=0.1, exp_base=6)  # 26 seconds in all
 LONGEST_PAUSE_SECONDS = 120  # whatever a server asks for
 
 
@@ -63,22 +65,18 @@ def subfolders(address: str) -> list[str]:
 
 def _remote(address: str, request: Callable[[Any, str], Result]) -> Result:
     files, path = _file_system(address)
-    pauses = iter(RETRY_SECONDS)
-    while True:
-        try:
-            return request(files, path)
-        except Exception as raised:  # each file system has errors of its own
-            error = _cause(raised)
-            if isinstance(error, FileNotFoundError):
-                raise
-            refused = isinstance(error, PermissionError) or _status(error) in (401, 403, 407)
-            if refused or (pause := next(pauses, None)) is None:
-                busy = "The server is busy or down: try again later. " * (_status(error) in (429, 502, 503, 504))
-                raise UserError(
-                    f"Could not read {address} ({type(error).__name__}: {error}). "
-                    f"{busy or 'Check the address, the network and your credentials.'}".strip()
-                ) from error
-            time.sleep(max(pause, _asked_pause(error)))
+    retrying = tenacity.Retrying(
+        retry=tenacity.retry_if_exception(_may_pass), stop=tenacity.stop_after_attempt(TRIES), wait=_pause, reraise=True
+    )
+    try:
+        return retrying(request, files, path)
+    except Exception as raised:  # each file system has errors of its own
+        if isinstance(error := _cause(raised), FileNotFoundError):
+            raise
+        remedy = "Check the address, the network and your credentials."
+        if _status(error) in (429, 502, 503, 504):
+            remedy = "The server is busy or down: try again later."
+        raise UserError(f"Could not read {address} ({type(error).__name__}: {error}). {remedy}") from error
 
 
 def _file_system(address: str) -> tuple[Any, str]:
@@ -107,7 +105,7 @@ def _fetch(files: Any, path: str, offset: int, size: int) -> bytes:
         raise
 
 
-def _cause(error: Exception) -> BaseException:
+def _cause(error: BaseException) -> BaseException:
     """fsspec reports whatever goes wrong in asking an HTTP server for a size as a missing file."""
     cause = error.__cause__ if isinstance(error, FileNotFoundError) else None
     from_http = isinstance(cause, TimeoutError) or type(cause).__module__.startswith("aiohttp")
@@ -119,6 +117,17 @@ def _status(error: BaseException) -> int | None:
     return getattr(error, "status", None) or getattr(getattr(error, "response", None), "status_code", None)
 
 
-def _asked_pause(error: BaseException) -> float:
-    seconds = (getattr(error, "headers", None) or {}).get("Retry-After", "")
-    return min(int(seconds), LONGEST_PAUSE_SECONDS) if seconds.isdecimal() else 0
+def _may_pass(raised: BaseException) -> bool:
+    """A missing file and a refusal would be the same next time, and Ctrl-C is no fault."""
+    error = _cause(raised)
+    lasting = isinstance(error, FileNotFoundError | PermissionError) or _status(error) in (401, 403, 407)
+    return isinstance(error, Exception) and not lasting
+
+
+def _pause(state: tenacity.RetryCallState) -> float:
+    """In seconds: ever longer, and at least as long as the server asks."""
+    raised = state.outcome.exception() if state.outcome else None
+    assert raised is not None
+    error = _cause(raised)
+    asked = (getattr(getattr(error, "response", error), "headers", None) or {}).get("Retry-After", "")
+    return max(BACKOFF(state), min(int(asked), LONGEST_PAUSE_SECONDS) if asked.isdecimal() else 0)

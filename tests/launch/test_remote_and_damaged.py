@@ -8,6 +8,7 @@ from functools import partial
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from types import SimpleNamespace
+from unittest import mock
 from urllib.parse import urlsplit
 
 import numpy as np
@@ -67,7 +68,8 @@ class RangeHandler(SimpleHTTPRequestHandler):
 def server(data, monkeypatch):
     """Serves the folder of all sources on loopback."""
     pytest.importorskip("aiohttp", reason="the `remote` extra is not installed")
-    monkeypatch.setattr(storage, "RETRY_SECONDS", (0, 0))
+    monkeypatch.setattr(storage, "TRIES", 3)
+    monkeypatch.setattr(storage, "BACKOFF", lambda _: 0)
     for name in [name for name in os.environ if name.lower().endswith("_proxy")]:
         monkeypatch.delenv(name)
     with ThreadingHTTPServer(("127.0.0.1", 0), partial(RangeHandler, directory=Path(data[0]).parent)) as server:
@@ -134,7 +136,7 @@ def test_a_failing_server_is_asked_again_and_then_named(server, sources):
 @pytest.mark.parametrize("status", [429, 500, 503])
 def test_a_busy_server_does_not_make_a_shard_missing(status, server, sources, monkeypatch):
     pauses, remote = [], f"{server.url}/cells"
-    monkeypatch.setattr(storage, "time", SimpleNamespace(sleep=pauses.append))
+    monkeypatch.setattr("tenacity.nap.time", SimpleNamespace(sleep=pauses.append))
     monkeypatch.setattr("icvit.data.shards.REQUESTS_AT_A_TIME", 1)
     server.tar_errors, server.retry_after = [status] * 4, "7"  # for HEAD, and for the GET that follows it
     assert open_sources([remote])[0].table() == sources[0].table()
@@ -181,6 +183,15 @@ def test_the_hub_is_asked_for_a_plane_and_no_more(server, sources, monkeypatch):
     content = storage.read_range(f"hf://datasets/lab/cells/{shard.name}.tar", 512, 300)
     assert content == Path(sources[0].address, f"{shard.name}.tar").read_bytes()[512:812]
     assert server.sent == [300]
+
+
+def test_the_hubs_retry_after_is_followed_and_ctrl_c_is_not_retried(monkeypatch):
+    busy, pauses = OSError("Too many requests"), []
+    busy.response = SimpleNamespace(status_code=429, headers={"Retry-After": "600"})
+    monkeypatch.setattr("tenacity.nap.time", SimpleNamespace(sleep=pauses.append))
+    with pytest.raises(KeyboardInterrupt):
+        storage._remote("memory://cells", mock.Mock(side_effect=[OSError(), OSError(), busy, KeyboardInterrupt()]))
+    assert pauses == pytest.approx([0.1, 0.6, storage.LONGEST_PAUSE_SECONDS])
 
 
 @pytest.mark.parametrize("address", ["pipe:touch ran", "pipe://touch ran", "$(touch ran)", "file://; touch ran"])
