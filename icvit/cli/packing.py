@@ -69,6 +69,7 @@ def shards(source: str, out: str | None, **options: Any) -> None:
         from icvit.commands.preview_shards import print_preview
 
         print_preview(report, stdout)
+        stdout.print("Nothing was written.")
 
 
 COMMANDS: list[click.Command] = [shards]

@@ -16,10 +16,11 @@ from icvit.commands.inspect_shards import MOST_LISTED, class_table, count_classe
 from icvit.console import hushed
 from icvit.data.shards import MANIFEST, Source
 from icvit.errors import UserError
+from icvit.files import require_writable
 from icvit.packing import plan as planning
 from icvit.packing.entries import Entry
 from icvit.packing.options import SPLITS, Options
-from icvit.packing.pack import check_labels, examine, still_to_pack
+from icvit.packing.pack import check_labels, check_listed_once, examine, still_to_pack
 from icvit.packing.plan import Plan, plan_samples
 from icvit.packing.record import Record
 from icvit.packing.splits import Splits
@@ -45,13 +46,17 @@ def preview(
     classes: bool,
 ) -> dict[str, Any]:
     """`expand` makes objects of fields, which takes their pixels and so is done for a few."""
+    check_listed_once(entries)
     record, packed = Record(options), None
-    if out and (out / MANIFEST).exists():
-        record, new, _ = still_to_pack([] if expand else entries, out, options, append or bool(expand), overwrite)
-        entries = entries if expand else new
-        packed = Source(str(out)).identified_table() if record.shards and entries and not expand else None
-    if not entries:
-        return {"out": str(out), "images": 0}
+    if out and (out / MANIFEST).exists() and not (expand or overwrite):
+        record, entries, _ = still_to_pack(entries, out, options, append, overwrite)
+        if not entries:
+            return {"out": str(out), "images": 0}
+        packed = Source(str(out)).identified_table()
+    elif out:  # it checks the folder and the options, and asks no image for its stamp
+        record, *_ = still_to_pack([], out, options, append=True, overwrite=overwrite)
+    if out:
+        require_writable(out)
     check_labels(entries, packed, classes or options.target == "label")
     images = defaultdict(list)
     for entry in entries:
@@ -94,6 +99,8 @@ def _examine_some(
 
 def _estimates(plan: Plan, record: Record, scale: float) -> dict[str, Any]:
     """Adds to `plan` what is wrong with the pixels that it reads."""
+    if record.shards and not plan.samples:  # such as the images that it skipped before, and tries again
+        return {"samples": 0, "estimated": scale > 1, "shards": 1, "left_out": _left_out(plan, scale)}
     if not (plan.samples and record.layout):
         raise UserError(next(iter(plan.problems.values()), "No sample is left to pack. Check --crop and the centres."))
     encoding, stored, pixels, deadline = record.encoding(plan.samples), [], 0, time.monotonic() + SECONDS
@@ -120,8 +127,12 @@ def _estimates(plan: Plan, record: Record, scale: float) -> dict[str, Any]:
         "example": {"id": first.id, "files": [str(origin) for origin in first.entry.origins]},
         "bytes": round(scale * areas.sum() * sum(stored) / max(pixels, 1)),
         "shards": int(np.ceil(max(raw / planning.SHARD_BYTES, scale * len(areas) / planning.SHARD_SAMPLES))),
-        "left_out": {reason: round(scale * count) for reason, count in (+plan.left_out).items()},
+        "left_out": _left_out(plan, scale),
     }
+
+
+def _left_out(plan: Plan, scale: float) -> dict[str, int]:
+    return {reason: round(scale * count) for reason, count in (+plan.left_out).items()}
 
 
 def print_preview(report: dict[str, Any], console: Console) -> None:
@@ -129,6 +140,9 @@ def print_preview(report: dict[str, Any], console: Console) -> None:
     for source in report["sources"]:
         if not source["images"]:
             console.print(f"{source['out']} is up to date.", soft_wrap=True)
+            continue
+        if "example" not in source:
+            console.print(f"{source['out']} would gain no sample.", *_omissions(source), sep="\n", soft_wrap=True)
             continue
         about = "about " * source["estimated"]
         size = " x ".join(" to ".join(map(str, dict.fromkeys(source[side]))) for side in ("height", "width"))
@@ -144,7 +158,6 @@ def print_preview(report: dict[str, Any], console: Console) -> None:
         console.print(*lines, "", sep="\n", soft_wrap=True)
         console.print(class_table(source, "(all as listed)"), "")
         console.print(*_omissions(source), sep="\n", soft_wrap=True)
-    console.print("Nothing was written.")
 
 
 def _omissions(source: dict[str, Any]) -> list[str]:

@@ -63,6 +63,7 @@ def pack(
     release did, in a member each and with its compression, which gives them its fingerprint.
     """
     own = own_files(out)
+    check_listed_once(entries)
     record, new, stamps = still_to_pack(entries, out, options, append, overwrite)
     if not new:
         if Source(str(out)).name != name:
@@ -100,6 +101,13 @@ def still_to_pack(
     _require_free(out / MANIFEST, own)
     record = Record(options) if overwrite else _existing_record(out, options, own)
     return record, _not_yet_packed(entries, stamps, record, out, append), stamps
+
+
+def check_listed_once(entries: Sequence[Entry]) -> None:
+    seen = set()
+    for entry in entries:
+        require(entry.id not in seen, f"{entry.id} is listed twice. Keep one row, and join several labels with ';'.")
+        seen.add(entry.id)
 
 
 def check_labels(entries: Sequence[Entry], packed: pa.Table | None, classes: bool) -> None:
@@ -204,12 +212,9 @@ class _Stage:
 
 
 def _stamps(entries: Sequence[Entry]) -> dict[str, str]:
-    stamps = {}
     tasks = [entries[start : start + STAMPS_PER_TASK] for start in range(0, len(entries), STAMPS_PER_TASK)]
-    for entry, stamp in zip(entries, itertools.chain.from_iterable(on_the_cluster(_stamp_each, tasks)), strict=True):
-        require(entry.id not in stamps, f"{entry.id} is listed twice. Keep one row, and join several labels with ';'.")
-        stamps[entry.id] = stamp
-    return stamps
+    stamps = itertools.chain.from_iterable(on_the_cluster(_stamp_each, tasks))
+    return dict(zip((entry.id for entry in entries), stamps, strict=True))
 
 
 def _stamp_each(entries: Sequence[Entry]) -> list[str]:

@@ -60,6 +60,28 @@ def test_it_knows_the_set_that_is_there(save, pack):
     assert [dry_run("set", "out", **{mode: True})["images"] for mode in ("append", "overwrite")] == [1, 2]
 
 
+def test_it_refuses_the_listings_and_folders_that_packing_does(save, pack):
+    save("a.tif")
+    Path("twice.csv").write_text("path\na.tif\na.tif\n")
+    pack("a.tif", "cut")
+    Path("cut/manifest.json").unlink()
+    for source, out, message in (("twice.csv", "out", "listed twice"), ("a.tif", "cut", "holds shards but no")):
+        for run in (dry_run, pack):
+            with pytest.raises(UserError, match=message):
+                run(source, out)
+    with pytest.raises(UserError, match=r"a\.tif is a file"):
+        dry_run("a.tif", "a.tif/out")
+
+
+def test_images_that_were_skipped_are_listed_and_not_refused(save, pack, capsys):
+    save("set/a.tif")
+    Path("set/b.tif").write_bytes(b"")
+    pack("set", "out", skip_bad=True)
+    program.main(["shards", "set", "--out", "out", "--skip-bad", "--dry-run"], "icvit", standalone_mode=False)
+    shown = capsys.readouterr().out
+    assert all(text in shown for text in ("out would gain no sample", "b.tif: it is empty", "Nothing was written"))
+
+
 def test_it_counts_objects_and_refuses_what_packing_would(save, noise):
     mask = np.zeros((20, 20), np.uint16)
     mask[2:5, 2:5], mask[10:14, 9:12] = 1, 2
