@@ -11,6 +11,7 @@ import sys
 import uuid
 from dataclasses import dataclass, replace
 from pathlib import Path
+from types import FrameType
 from typing import Any
 
 import submitit
@@ -21,7 +22,7 @@ from icvit.commands.preview_shards import print_preview
 from icvit.commands.shards import shards
 from icvit.console import say, stderr
 from icvit.errors import UserError, require
-from icvit.files import write_text
+from icvit.files import require_writable, write_text
 from icvit.launch.executors import LOGS, Slurm, local_executor, requeued, require_sbatch
 from icvit.launch.queue import Queue
 from icvit.launch.site import Site
@@ -42,7 +43,7 @@ class PackingJob:
 
     def __call__(self) -> None:
         os.chdir(self.folder)
-        signal.signal(signal.SIGTERM, signal.SIG_DFL)  # submitit would ignore it, and nothing here needs saving
+        _handle_signals()
         self.take_part()
         if error := self.ending.read_text(encoding="utf-8"):
             stderr.print(f"Error: {error}")
@@ -78,17 +79,32 @@ class PackingJob:
         return ""
 
 
+def _handle_signals() -> None:
+    """submitit raises an error where it cannot requeue. Amid a read, that would pass for a fault of the image."""
+    requeue = signal.getsignal(signal.SIGUSR2)
+
+    def requeue_or_exit(number: int, frame: FrameType | None) -> None:
+        try:
+            if callable(requeue):
+                requeue(number, frame)
+        except Exception as error:
+            stderr.print(f"Error: the job was told to stop and could not requeue. Launch it again to go on.\n{error}")
+            sys.exit(2)
+
+    signal.signal(signal.SIGUSR2, requeue_or_exit)
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)  # submitit would ignore it, and nothing here needs saving
+
+
 def launch_packing(site: Site, arguments: dict[str, Any], dry_run: bool) -> str:
     """Returns what goes to stdout: the batch script in a dry run, else the ids of the queued jobs."""
-    from icvit.launch.checks import require_writable  # it loads torch, which the jobs do without
-
     require(arguments["out"], "Name the shard folder to write, with --out.")
     if not dry_run:
         require_sbatch(site)
     logs = Path(LOGS).absolute()
-    for path in (logs, Path(arguments["out"]).expanduser()):
-        require_writable(path)
+    require_writable(logs)
     if not (count := _shards_to_write(arguments)):
+        if not dry_run:
+            shards(**arguments)  # it may yet have another --name to store, or a lost leader's last step to take
         return ""
     cores = arguments["workers"] or site.tasks * site.cpus_per_task
     site = replace(site, nodes=1, gpus_per_node=0, tasks_per_node=cores, cpus_per_task=1)
@@ -115,7 +131,7 @@ def _shards_to_write(arguments: dict[str, Any]) -> int:
     print_preview(report, stderr)
     problems = [problem for source in report["sources"] for problem in source.get("problems", ())]
     require(arguments["skip_bad"] or not problems, "Nothing was queued. Correct those images, or pass --skip-bad.")
-    return sum(source.get("shards", 0) for source in report["sources"])
+    return sum(source["shards"] for source in report["sources"] if source["images"])
 
 
 def _run_locally(site: Site, job: PackingJob, logs: Path) -> None:
@@ -124,3 +140,4 @@ def _run_locally(site: Site, job: PackingJob, logs: Path) -> None:
     require(job.ending.exists(), f"The job did not finish. Its logs are in {logs}. Launch it again to go on.")
     error = job.ending.read_text(encoding="utf-8")
     require(not error, error)
+    say(f"Packed {job.arguments['out']}. The leader's log counts what was left out or skipped.")

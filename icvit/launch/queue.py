@@ -8,7 +8,6 @@ import random
 import time
 import uuid
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -32,11 +31,17 @@ class Queue:
         batch, posted = uuid.uuid4().hex[:8], 0
         waiting: dict[str, int] = {}
         results: dict[int, Any] = {}
+
+        def post(number: int) -> None:
+            waiting[name := f"{batch}-{number}"] = number
+            _save(self.folder / f"{name}.task", (work, tasks[number]))
+
         for wanted in range(len(tasks)):
             while wanted not in results:
+                if wanted < posted and self._is_gone(f"{batch}-{wanted}"):
+                    post(wanted)
                 while posted < len(tasks) and len(waiting) < self.most_open:
-                    waiting[name := f"{batch}-{posted}"] = posted
-                    _save(self.folder / f"{name}.task", (work, tasks[posted]))
+                    post(posted)
                     posted += 1
                 self.help()
                 for path in self.folder.glob("*.result"):
@@ -65,6 +70,10 @@ class Queue:
             with FileLock(task.with_suffix(".lock")):
                 _remove(task)
 
+    def _is_gone(self, name: str) -> bool:
+        """As when someone has cleared out the logs. A result is saved before its task is removed."""
+        return not any((self.folder / f"{name}{suffix}").exists() for suffix in (".task", ".result"))
+
     def _try(self, task: Path) -> bool:
         lock = FileLock(task.with_suffix(".lock"), timeout=0)
         try:
@@ -72,15 +81,23 @@ class Queue:
         except Timeout:
             return False
         try:
-            if free := task.exists():
-                _save(task.with_suffix(".result"), _outcome(task))
+            if content := _read(task):
+                _save(task.with_suffix(".result"), _outcome(task, content))
             _remove(task)
-            return free
+            return bool(content)
         finally:
             lock.release()
 
 
-def _outcome(task: Path) -> Any:
+def _read(task: Path) -> bytes:
+    """Empty if another has done it since it was listed. NFS may answer `exists` from its cache, but not `open`."""
+    try:
+        return task.read_bytes()
+    except FileNotFoundError:
+        return b""
+
+
+def _outcome(task: Path, content: bytes) -> Any:
     """Any other error ends this process, and leaves the task to another, which may be on a sounder node."""
     with task.with_suffix(".tries").open("ab") as tries:
         tries.write(b".")
@@ -89,7 +106,7 @@ def _outcome(task: Path) -> Any:
                 f"One part ended {MOST_TRIES} processes in turn; their logs say why. If they were killed, raise `mem` "
                 "in the site file or pass fewer --workers. Launch it again to go on."
             )
-    work, item = pickle.loads(task.read_bytes())
+    work, item = pickle.loads(content)
     try:
         return work(item)
     except UserError as error:
@@ -103,5 +120,4 @@ def _save(path: Path, content: object) -> None:
 
 def _remove(task: Path) -> None:
     for path in (task, task.with_suffix(".tries"), task.with_suffix(".lock")):
-        with suppress(FileNotFoundError):
-            path.unlink()
+        path.unlink(missing_ok=True)

@@ -1,19 +1,23 @@
 """`icvit launch ... shards`: many processes, one set."""
 
 import os
+import shutil
 import signal
 import sys
 import threading
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import pytest
 import tifffile
 from cluster_support import wait_for
+from submitit.core.utils import UncompletedJobError
 
 from icvit.cli import program
 from icvit.commands.shards import shards
+from icvit.data.shards import Source
 from icvit.errors import UserError
 from icvit.launch import queue
 from icvit.launch.packing import PackingJob
@@ -123,7 +127,41 @@ def test_a_part_that_ends_every_process_is_given_up(tmp_path):
     for _ in range(queue.MOST_TRIES):
         with pytest.raises(SystemExit):
             queue.Queue(tmp_path, 1).help()
-    assert "ended 3 processes" in str(queue._outcome(task))
+    assert "ended 3 processes" in str(queue._outcome(task, task.read_bytes()))
+
+
+def test_the_leader_goes_on_when_its_queue_is_deleted():
+    results = queue.Queue(Path("queue"), 2).map(abs, range(-20, 0))
+    first = next(results)
+    shutil.rmtree("queue")
+    assert [first, *results] == list(range(20, 0, -1))
+
+
+def test_a_job_that_cannot_requeue_blames_no_image(monkeypatch, request):
+    def out_of_requeues(*_):
+        raise UncompletedJobError("Job not requeued because: timed-out too many times.")
+
+    def warned_amid_a_read(*arguments, read=tifffile.TiffFile.__init__, **options):
+        if warnings:
+            signal.raise_signal(warnings.pop())
+        read(*arguments, **options)
+
+    for number in (signal.SIGUSR2, signal.SIGTERM):
+        request.addfinalizer(partial(signal.signal, number, signal.getsignal(number)))
+    signal.signal(signal.SIGUSR2, out_of_requeues)
+    warnings = [signal.SIGUSR2]
+    monkeypatch.setattr(tifffile.TiffFile, "__init__", warned_amid_a_read)
+    Path("set.csv").write_text("path\nset/a/0.tif\nset/a/2.tif\n")
+    job = PackingJob({"source": "set.csv", "out": "out", "skip_bad": True}, Path.cwd(), Path("queue"), 1)
+    with pytest.raises(SystemExit):
+        job()
+    assert not job.ending.exists() and not Path("out/manifest.json").exists()
+
+
+def test_a_launch_with_nothing_to_pack_still_renames_the_set(launch):
+    shards("set", "out", workers=0, **OPTIONS)
+    assert launch("executor: local\n", *WORDS, "--name=nuclei") == ""
+    assert Source("out").name == "nuclei" and not Path("icvit-logs").exists()
 
 
 def test_a_bad_image_ends_all_with_its_name(take_part):
