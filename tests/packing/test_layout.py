@@ -54,6 +54,15 @@ def test_many_small_planes_share_members(channels, side, dtype, save, pack, imag
     assert_allclose(statistics, np.stack([scene.mean((1, 2), float), scene.std((1, 2), float)], 1))
 
 
+@pytest.mark.parametrize("shape", [(1, 8, 8), (3, 200, 200), (21, 16, 16)])
+def test_the_docs_read_any_tar_with_webdataset(shape, save, noise, pack):
+    pixels, names = save("image.tif", noise(*shape)), {}
+    pack("image.tif", "data/cells")
+    page = (Path(__file__).parents[2] / "docs/formats.md").read_text(encoding="utf-8")
+    exec(page.split("```python")[1].partition("```")[0], names)
+    assert_array_equal(names["image"], pixels, strict=True)
+
+
 @pytest.mark.parametrize("shape", [(7, 8, 8), (13, 64, 64)])
 def test_few_or_large_planes_stay_version_1(shape, save, noise, pack):
     save("image.tif", noise(*shape))
