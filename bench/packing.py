@@ -98,19 +98,21 @@ def speed(scratch: Path) -> Result:
     import webdataset  # noqa: F401  (its import is not the plain loop's work)
 
     paths = write_images(scratch / "images", 2300, (5, 512, 512))
+    few = paths[::4]  # the loop has no start-up to spread, and would take most of the time
     contenders = {
-        "plain loop": lambda out: plain_loop(paths, out),
-        "icvit shards": lambda out: icvit_shards(scratch / "images", out),
-        "icvit's zstd settings alone": lambda out: codec_alone(paths, compress_noisy),
-        "zstd level 1 alone": lambda out: codec_alone(paths, partial(imagecodecs.zstd_encode, level=1)),
+        "plain loop, in one process": (few, lambda out: plain_loop(few, out)),
+        "icvit shards": (paths, lambda out: icvit_shards(scratch / "images", out)),
+        "its codec alone": (paths, lambda out: codec_alone(paths, compress_noisy)),
+        "zstd's own level 1 alone": (paths, lambda out: codec_alone(paths, partial(imagecodecs.zstd_encode, level=1))),
     }
-    rounds = [[timed(work, scratch)[0] for work in contenders.values()] for _ in range(3)]
-    rates = [len(paths) / statistics.median(times) for times in zip(*rounds, strict=True)]
+    rounds = [[len(some) / timed(work, scratch)[0] for some, work in contenders.values()] for _ in range(3)]
+    loop, _, codec, level_1 = rates = [statistics.median(each) for each in zip(*rounds, strict=True)]
     rows = {
-        name: {"images_per_s": rate, "speed_ratio": rate / rates[0], "share_of_level_1": rate / rates[-1]}
+        name: {"images_per_s": rate, "to_its_codec": rate / codec, "to_level_1": rate / level_1, "to_loop": rate / loop}
         for name, rate in zip(contenders, rates, strict=True)
     }
-    return Result("Packing 5 x 512 x 512, beside tifffile + ShardWriter and the codec alone", rows, "75% of level 1")
+    title = f"Packing 5 x 512 x 512 on {WORKERS} workers, beside the codec alone and tifffile + ShardWriter"
+    return Result(title, rows, "75% of its codec alone")
 
 
 def scaling(scratch: Path) -> Result:
