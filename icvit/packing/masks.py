@@ -1,5 +1,6 @@
 """Masks that give each object of a field an id, as Cellpose, CellProfiler and StarDist save them. 0 is no object."""
 
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -14,7 +15,8 @@ from icvit.packing.reader import Image, Window, open_images
 
 PIXELS_AT_A_TIME = 2**24
 FEW_VALUES = 3  # as a mask of background, inside and outline has
-SPECK = 0.1  # of the largest piece. A segmenter may leave an object some stray pixels
+# A segmenter may leave an object some stray pixels. Beside a clump of touching cells, a whole cell is small too.
+SPECK_SHARE, SPECK_PIXELS = 0.1, 50
 
 
 class Objects(NamedTuple):
@@ -31,10 +33,13 @@ def measure(field: Entry, options: Options) -> Objects:
     assert field.mask
     with open_images(field.origins, options) as images:
         headers = [image.header for image in images]
+    with blaming(field.mask):
+        pickled = str(field.mask).endswith("_seg.npy")
+        require(not pickled, "it is Cellpose's pickle. Save its masks with --save_png or --save_tif.")
     with blaming(field.mask), open_images([field.mask], raster_options(options)) as masks:
         mask, *others = masks
         require(not (others or mask.header.planes), "it has several planes or series. Save a 2D mask for each field.")
-        check_fits(field, headers, [mask.header])
+        check_fits(replace(field, target=field.mask), headers, [mask.header])
         height, width = mask.header.height, mask.header.width
         step, parts = max(PIXELS_AT_A_TIME // width, 1), []
         for top in range(0, height, step):
@@ -91,7 +96,7 @@ def _check_not_binary(ids: np.ndarray, values: np.ndarray, whole: bool) -> None:
     from scipy import ndimage  # slow to import
 
     sizes = (np.bincount(ndimage.label(ids == value, np.ones((3, 3)))[0].ravel())[1:] for value in values)
-    pieces = sum(int(np.sum(each >= SPECK * each.max())) for each in sizes)
+    pieces = sum(int(np.sum(each >= min(SPECK_SHARE * each.max(), SPECK_PIXELS))) for each in sizes)
     white = whole and values.tolist() in ([255], [65535])
     require(
         pieces < 2 * len(values) and not white,

@@ -4,6 +4,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from PIL import Image
 from scipy import ndimage
 from support import REAL_DATA, needs_real_data
 
@@ -94,6 +95,16 @@ def test_a_mask_that_is_no_label_image_of_its_field_is_refused(fields, pack, mas
     assert pack("fields.csv", **OBJECTS, skip_bad=True).count() == 6
 
 
+def test_a_jpeg_or_cellposes_pickle_is_no_mask(fields, pack):
+    fields(some_objects())
+    Image.fromarray(some_objects().astype("u1")).save("m.jpg")
+    np.save("m_seg.npy", {"masks": some_objects()})
+    for name, cause in {"m.jpg": "JPEG changes", "m_seg.npy": "it is Cellpose's pickle"}.items():
+        Path("fields.csv").write_text(f"path,mask\n0.tif,{name}\n")
+        with pytest.raises(UserError, match=f"{name}: {cause}"):
+            pack("fields.csv", **OBJECTS)
+
+
 def test_a_changed_mask_is_noticed(fields, pack, save):
     fields(some_objects())
     assert pack("fields.csv", "out", **OBJECTS).fingerprint == pack("fields.csv", "out", **OBJECTS).fingerprint
@@ -142,6 +153,49 @@ def test_a_plate_map_may_be_drawn_as_grids(joined):
     assert rows["meta.treatment"].to_pylist() == ["DMSO", "007", "DMSO"] and rows["meta.dose"][1].as_py() == "0.10"
     with pytest.raises(UserError, match="line 4: a second grid"):
         joined(f",{top}\nA,DMSO\n,{top}\nA,taxol\n")
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        'Layout\n\n,,1,2,3,4,5,6,7,8,9,10\n,A,é\n,,\n,B,,,,,,,,,,"1,2-diol"\n',
+        '<>, 1, 2, 3\n,,,\nA, e\u0301\nPlate, 8, 9, 10\nB, , , "1,2-diol"\n',
+        "007;1;2;3\nA;é\n007;9;10;11\nB;;1,2-diol\n\nPlate 1E05;1;2;3\nA;é\n\nspare;1;2;3\nA;other\n",
+    ],
+    ids=["indented", "inner wells", "one for each plate"],
+)
+def test_a_grid_may_start_anywhere_and_name_its_plate(joined, text):
+    rows = joined(text)
+    assert rows["meta.treatment"].to_pylist() == ["é", "1,2-diol", "é"]
+    assert [name for name in rows.column_names if name.startswith("meta.")][3:] == ["meta.treatment"]
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (",1,2,3\nA,1,2-diol,b,c\n", "line 2: row A is longer than the grid"),
+        (',1,2,3\nA,"a,b,c\nB,d,e,f\n', "Check the quotes"),
+        ("Plate 1,1,2,3\nA,a\nPlate 2,1,2,3\nA,b\n", "plates that no image has: 'Plate 1', 'Plate 2'"),
+        ("plate,well,drug\n7,A1,a\n1.00E+05,A1,c\n", r"plates that no image has: '1.00E\+05', '7'"),
+    ],
+)
+def test_a_map_that_would_be_misread_is_refused(joined, text, message):
+    with pytest.raises(UserError, match=message):
+        joined(text)
+
+
+def test_rows_of_numbers_are_no_grid(joined):
+    assert joined("row,column,dose,hours\nA,1,2,3\nB,10,11,12\n")["meta.dose"].to_pylist() == ["2", "11", "2"]
+    assert joined('"well";"drug"\n"A1";"1,2,3-triazole"\n"B10";"b"\n')["meta.drug"][0].as_py() == "1,2,3-triazole"
+
+
+def test_a_binary_mask_is_refused_where_most_cells_touch(save, noise, pack):
+    mask = np.zeros((90, 90), np.uint8)
+    mask[:60], mask[70:80, 10:20], mask[70:80, 40:50] = 1, 1, 1
+    save("a.tif", noise(2, 90, 90)), save("m.tif", mask)
+    Path("fields.csv").write_text("path,mask\na.tif,m.tif\n")
+    with pytest.raises(UserError, match="binary mask"):
+        pack("fields.csv", **OBJECTS)
 
 
 def test_a_plate_map_may_give_labels_splits_and_groups_to_objects(joined):

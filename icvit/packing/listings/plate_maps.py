@@ -1,9 +1,7 @@
 """`--join`: a second table, such as a plate map, adds its columns to the rows that it matches."""
 
-import csv
-import re
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
@@ -13,11 +11,8 @@ from icvit.data.groups import PLATE, WELL, WELL_COLUMN, WELL_ROW, column_like, f
 from icvit.errors import UserError, require
 from icvit.packing.entries import Entry
 from icvit.packing.listings.manifests import OWN_COLUMNS, split_in
+from icvit.packing.listings.plate_grids import Cells, find_grids, well_rows
 from icvit.packing.listings.tables import read_table, read_text
-
-Cells = dict[str, str]
-GRID_HEADER = re.compile(r'^[^,;\t\n]*([,;\t]) *"?0?1"? *\1 *"?0?2"? *\1 *"?0?3\b', re.MULTILINE)
-GRID_COLUMN = "treatment"  # of a grid whose corner names none
 
 
 class Key(NamedTuple):
@@ -37,7 +32,8 @@ def join(entries: Sequence[Entry], table: Path, skip_bad: bool) -> list[Entry]:
     require(table.is_file(), f"--join {table} is not a file. Name a CSV.")
     listed = [_cells(entry) for entry in entries]
     names = list(dict.fromkeys(name for cells in listed for name in cells))
-    rows = list(_read(table, names))
+    plates = {cells.get(name, "") for name in column_like(PLATE, names) for cells in listed} - {""}
+    rows = _read(table, names, plates)
     require(rows, f"{table} has no rows. Add one for each well below the header.")
     theirs = list(dict.fromkeys(name for _, row in rows for name in row))
     keys = _keys(names, theirs, table)
@@ -56,11 +52,14 @@ def join(entries: Sequence[Entry], table: Path, skip_bad: bool) -> list[Entry]:
         what = " ".join(f"{name}={cells.get(name, '')}" for key in keys for name in key.ours)
         faults[what] = f"{what} ({'lines ' + ' and '.join(str(line) for line, _ in found) if found else 'no row'})"
         joined.append(replace(entry, fault=entry.fault or f"{table} does not have exactly one row for {faults[what]}."))
-    require(
-        skip_bad or not faults,
-        f"{table} must have one row for each image, and does not for {some(list(faults.values()))}. Correct it, or "
-        "pass --skip-bad to pack the rest.",
-    )
+    if faults and not skip_bad:
+        # A spreadsheet turns the plate 007 into 7, which the user sees only beside the other.
+        others = sorted({row[name] for name in column_like(PLATE, theirs) for _, row in rows} - plates)
+        hint = f" It has plates that no image has: {some([*map(repr, others)])}." if plates and others else ""
+        raise UserError(
+            f"{table} must have one row for each image, and does not for {some(list(faults.values()))}.{hint} "
+            "Correct it, or pass --skip-bad to pack the rest."
+        )
     unused = len({line for line, _ in rows} - used)
     on = ", ".join(name for key in keys for name in key.theirs)
     say(f"Joined {', '.join(added)} on {on}." + f" {unused:,} lines of {table} match no image." * bool(unused))
@@ -105,31 +104,11 @@ def _row_and_column(names: Collection[str]) -> list[str]:
     return found if len(found) == 2 else []
 
 
-def _read(table: Path, names: Collection[str]) -> Iterator[tuple[int, Cells]]:
+def _read(table: Path, names: Collection[str], plates: Collection[str]) -> list[tuple[int, Cells]]:
     def is_key(name: str) -> bool:
         return bool(find_column(name, names) or column_like(f"{PLATE}|{WELL}|{WELL_ROW}", [name]))
 
-    text = read_text(table)
-    if (header := GRID_HEADER.search(text)) and re.match(r'.*\s+"?[Aa]"? *[,;\t]', text[header.end() :]):
-        return _read_grids(table, text, header[1])
-    return read_table(table, is_key, next(iter(column_like(WELL, names)), "path"))
-
-
-def _read_grids(table: Path, text: str, delimiter: str) -> Iterator[tuple[int, Cells]]:
-    """Plates drawn as they look: 1, 2, 3 along the top and A, B, C down the side. Each corner names a column."""
-    wells: dict[str, tuple[int, Cells]] = {}
-    name, numbers, rows = "", list[str](), csv.reader(text.splitlines(keepends=True), delimiter=delimiter)
-    for first, *cells in ([cell.strip() for cell in row] for row in rows if row):
-        if [cell.lstrip("0") for cell in cells[:3]] == ["1", "2", "3"] and not re.fullmatch("[A-Za-z]", first):
-            name, numbers = GRID_COLUMN if not first or column_like(f"{WELL}|{WELL_ROW}", [first]) else first, cells
-        elif name and re.fullmatch("[A-Za-z]{1,2}", first):
-            for number, cell in zip(numbers, cells, strict=False):
-                if number.isdecimal() and cell:
-                    row = wells.setdefault(well := well_name(first, number), (rows.line_num, {"well": well}))[1]
-                    require(
-                        name not in row,
-                        f"{table}, line {rows.line_num}: a second grid gives '{name}' of {well}. For several plates, "
-                        "write a row for each well, with the columns `plate` and `well`.",
-                    )
-                    row[name] = cell
-    return iter(wells.values())
+    require(table.suffix.lower() not in (".xlsx", ".xls", ".ods"), f"{table} is a workbook. Save it as 'CSV UTF-8'.")
+    if grids := find_grids(table, read_text(table)):
+        return well_rows(table, grids, plates)
+    return list(read_table(table, is_key, next(iter(column_like(WELL, names)), "path")))

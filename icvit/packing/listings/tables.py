@@ -13,28 +13,35 @@ from icvit.packing import limits
 DELIMITERS = ",;\t|"
 HEADER_WITHIN_LINES = 50  # titles and notes may stand above it
 
+Row = tuple[int, list[str]]  # its line number and cells
+
 
 def read_table(path: Path, is_key: Callable[[str], object], key: str) -> Iterator[tuple[int, dict[str, str]]]:
     """Each row's line number and cells. The header is the first line with a name that `is_key`, such as `key`."""
     text = read_text(path)
     skipped, delimiter = find_header(path, text, is_key, key)
+    rows = read_rows(path, text, delimiter, skipped)
+    header = next(rows)[1]
+    names = [name.casefold() for name in header if name]
+    for name in names:
+        require(names.count(name) == 1, f"{path} has two columns named '{name}'. Rename one.")
+    needed = max(index for index, name in enumerate(header) if name) + 1
+    for line, cells in rows:
+        if cells != header:  # tables pasted together repeat their header
+            require(
+                len(cells) >= needed and not any(cells[needed:]),
+                f"{path}, line {line}: there are {len(cells)} cells and the header names {needed}. Give every "
+                f"column a name and a cell, and put cells that contain {delimiter!r} in double quotes.",
+            )
+            yield line, {name: cell for name, cell in zip(header, cells, strict=False) if name}
+
+
+def read_rows(path: Path, text: str, delimiter: str, skipped: int = 0) -> Iterator[Row]:
+    """Those that are not empty."""
     lines = itertools.islice(io.StringIO(text), skipped, None)
     rows = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
     try:
-        header = _clean(next(rows))
-        names = [name.casefold() for name in header if name]
-        for name in names:
-            require(names.count(name) == 1, f"{path} has two columns named '{name}'. Rename one.")
-        needed = max(index for index, name in enumerate(header) if name) + 1
-        for cells in map(_clean, rows):
-            if any(cells) and cells != header:  # tables pasted together repeat their header
-                line = skipped + rows.line_num
-                require(
-                    len(cells) >= needed and not any(cells[needed:]),
-                    f"{path}, line {line}: there are {len(cells)} cells and the header names {needed}. Give every "
-                    f"column a name and a cell, and put cells that contain {delimiter!r} in double quotes.",
-                )
-                yield line, {name: cell for name, cell in zip(header, cells, strict=False) if name}
+        yield from ((skipped + rows.line_num, cells) for cells in map(_clean, rows) if any(cells))
     except csv.Error as error:
         raise UserError(f"{path}, line {skipped + rows.line_num}: {error}. Check the quotes up to there.") from error
 
