@@ -13,7 +13,7 @@ TREATMENTS_SHOWN = 30
 
 
 @click.command()
-@click.argument("cells", metavar="CELLS.parquet")
+@click.argument("cells", metavar="CELLS.parquet...", nargs=-1, required=True)
 @click.option("--by", required=True, metavar="plate,well", help="Cells that agree in these columns make one profile.")
 @click.option("--out", required=True, metavar="FILE.parquet", help="The table of profiles to write.")
 @click.option(
@@ -30,6 +30,8 @@ TREATMENTS_SHOWN = 30
 @options.as_json
 def profile(as_json: bool, **arguments: Any) -> None:
     """Aggregate cells to profiles, normalise them to the controls, and rank treatments.
+
+    Several tables, such as one for each plate, are read as one.
 
     \b
     Example:

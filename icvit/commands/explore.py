@@ -44,7 +44,15 @@ def explorer_page(path: Path, data: Addresses, pictures: int | None) -> str:
     return render(path.name, content | {"notes": [*result.get("notes", ()), *notes]}, thumbnails)
 
 
+def _id_column(table: FeatureTable) -> str:
+    return next((name for name in (f"{PREFIX}typical_id", ID) if name in table.metadata), "")
+
+
 def _source(table: FeatureTable, data: Addresses, notes: list[str]) -> Source | None:
+    if not _id_column(table):
+        require(not data, f"{table.path} has no column {ID} by which to find its images. Leave --data out.")
+        notes.append("No pictures, as the rows have no ids. Profiles of several tables keep none.")
+        return None
     sources, embedded = open_sources(data), table.embedding().get("data", {})
     sources = [source for source in sources if source.fingerprint == embedded.get("fingerprint")] or sources
     require(len(sources) <= 1, f"--data holds several sources. Name the one that {table.path} was made of.")
@@ -59,11 +67,8 @@ def _source(table: FeatureTable, data: Addresses, notes: list[str]) -> Source | 
 
 
 def _thumbnails(seen: Exploration, source: Source, most: int | None, notes: list[str]) -> Thumbnails:
-    column = next((name for name in (f"{PREFIX}typical_id", ID) if name in seen.columns), None)
-    if column is None:
-        raise UserError(f"{seen.table.path} has no column {ID} by which to find its images. Leave --data out.")
     channels = seen.table.embedding().get("data", {}).get("channels", [])
-    thumbnails = draw_thumbnails(source, as_text(seen.columns[column]), channels, most)
+    thumbnails = draw_thumbnails(source, as_text(seen.columns[_id_column(seen.table)]), channels, most)
     if (count := np.sum(thumbnails.places >= 0)) < len(seen.rows):
         notes.append(f"{count:,} of {len(seen.rows):,} points have a picture. --pictures N sets how many.")
     return thumbnails

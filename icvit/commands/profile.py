@@ -12,19 +12,19 @@ import pyarrow.parquet as pq
 from icvit import __version__
 from icvit.console import say
 from icvit.errors import UserError, require, suggest
-from icvit.files import address_digest, atomic
+from icvit.files import Addresses, address_digest, atomic, each_address
 from icvit.inference.feature_tables import PROFILE_KEY, FeatureTable, shards_note
 from icvit.profiling import ranking_file
 from icvit.profiling.aggregation import STATISTICS
 from icvit.profiling.design import Design
-from icvit.profiling.layout import Places
 from icvit.profiling.profiles import make_profiles
+from icvit.profiling.stacking import open_tables
 
 FORMAT_VERSION = 1
 
 
 def profile(
-    cells: str | Path,
+    cells: Addresses,
     *,
     by: str | Sequence[str],
     out: str | Path,
@@ -38,15 +38,17 @@ def profile(
     seed: int = 0,
     overwrite: bool = False,
 ) -> dict[str, Any]:
-    """Write the profiles of the table `cells`, and return what `--json` prints. The options are the command's."""
+    """Write the profiles of one or more tables, and return what `--json` prints. The options are the command's."""
     out, ranking = Path(out).expanduser(), Path(ranking).expanduser() if ranking else None
     require(aggregate in STATISTICS, f"--aggregate {aggregate} is not known. {suggest(aggregate, STATISTICS)}")
     require(seed >= 0, f"--seed must be at least 0, not {seed}.")
     require(match or not ranking, "--ranking needs --match, the column that replicates share.")
-    table = FeatureTable(Path(cells).expanduser())
+    require(isinstance(cells, str | Path | Sequence), "profile takes the paths of tables. Save yours as Parquet.")
+    paths = [Path(path).expanduser() for path in each_address(cells)]
+    table, origin = open_tables(paths), " ".join(sorted(map(address_digest, paths)))
     controls = [control] if isinstance(control, str) else control or []
-    design = Design.parse(table, by, controls, match, Places.of(table, plate, well))
-    _check_replaceable(out, table, overwrite)
+    design = Design.parse(table, by, controls, match, plate, well)
+    _check_replaceable(out, paths, origin, overwrite)
     if ranking:
         ranking_file.check_replaceable(ranking)
         require(overwrite or out.exists() or not ranking.exists(), f"{ranking} ranks other profiles. Pass --overwrite.")
@@ -54,7 +56,7 @@ def profile(
     record = {
         "format_version": FORMAT_VERSION,
         "icvit_version": __version__,
-        "of": address_digest(table.path),
+        "of": origin,
         "embedding": table.embedding(),
         "settings": asdict(design) | {"aggregate": aggregate, "whiten": whiten, "seed": seed},
         "result": profiles.result,
@@ -69,7 +71,7 @@ def profile(
     return profiles.result
 
 
-def _check_replaceable(out: Path, table: FeatureTable, overwrite: bool) -> None:
+def _check_replaceable(out: Path, paths: list[Path], origin: str, overwrite: bool) -> None:
     """Profiles of the same table are soon made again, so they give way without `overwrite`."""
     require(out.suffix == ".parquet", f"--out {out} must end in .parquet.")
     if out.exists():
@@ -77,9 +79,10 @@ def _check_replaceable(out: Path, table: FeatureTable, overwrite: bool) -> None:
         with suppress(UserError):
             record = FeatureTable(out).record(PROFILE_KEY)
         require(
-            record and not out.samefile(table.path), f"{out} is not this command's to replace. Choose another --out."
+            record and not any(map(out.samefile, paths)),
+            f"{out} is not this command's to replace. Choose another --out.",
         )
         require(
-            overwrite or record["of"] == address_digest(table.path),
+            overwrite or record["of"] == origin,
             f"{out} holds the profiles of another table. Choose another --out, or replace it with --overwrite.",
         )

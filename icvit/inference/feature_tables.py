@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -16,14 +17,20 @@ from icvit.errors import UserError, require, suggest
 from icvit.inference.csv_features import read_csv
 
 PREFIX = "Metadata_"
+MARKED = re.compile(f"(Image_)?{PREFIX}", re.I)  # the longer form is that of CellProfiler's databases
 EMBED_KEY, PROFILE_KEY = b"icvit", b"icvit.profile"  # of the records in tables of features and of profiles
 SHARDS_KEY = b"icvit.shards"
-ROW_NUMBERS = ("ImageNumber", "ObjectNumber", "TableNumber")  # CellProfiler's
+# These tell a row's class or its place in the table, and nothing about its image.
+BOOKKEEPING = re.compile(
+    r"label|split|group|fold|id|index|level_\d+|unnamed: \d+"
+    r"|.*((image|table|object_?|group_)number|group_(index|length)|executiontime_|moduleerror_).*|(.*_)?parent_.*",
+    re.I,
+)
 VALUES_AT_A_TIME = 2**25
 
 
 class FeatureTable:
-    """Numeric columns are features, unless their names start with `Metadata_`. All others describe the rows."""
+    """Numeric columns are features, unless they start with `Metadata_` or are bookkeeping. The rest describe rows."""
 
     def __init__(self, path: Path, held: Any = None) -> None:
         """A Parquet or CSV file. With a table or data frame that is `held` in memory, `path` only names that."""
@@ -37,11 +44,12 @@ class FeatureTable:
                 raise UserError(f"{path} is no data frame with one type in each column ({error}).") from error
             raise UserError(f"{path} is not a Parquet table ({error}). Name a .parquet or a .csv file.") from error
         self.path, self.rows, self.schema = path, self.file.metadata.num_rows, self.file.schema_arrow
-        fields = [field for field in self.schema if not (field.name.startswith("__") or pa.types.is_nested(field.type))]
+        fields = [field for field in self.schema if not (field.name.startswith("__") or _is_opaque(field.type))]
         require(len({field.name for field in fields}) == len(fields), f"{path} repeats a column's name. Rename one.")
         # Where no column is marked as metadata, whole numbers are far more often sites and plates than measurements.
-        marked = {field.name for field in fields if field.name.lower().startswith(PREFIX.lower())}
-        types = {field.name: field.type for field in fields if not (field.name in marked or field.name in ROW_NUMBERS)}
+        marked = {field.name for field in fields if MARKED.match(field.name)}
+        types = {field.name: field.type for field in fields if field.name not in marked}
+        types = {name: kind for name, kind in types.items() if not BOOKKEEPING.fullmatch(name)}
         numbers = [
             name for name, kind in types.items() if pa.types.is_floating(kind) or (marked and pa.types.is_integer(kind))
         ]
@@ -101,6 +109,10 @@ class FeatureTable:
             return self.file.read(list(names)).select(list(names))
         except (pa.ArrowException, OSError) as error:
             raise UserError(f"{self.path} is damaged ({error}). Copy it or write it again.") from error
+
+
+def _is_opaque(kind: pa.DataType) -> bool:
+    return bool(pa.types.is_nested(kind) or pa.types.is_binary(kind) or pa.types.is_large_binary(kind))
 
 
 def _as_parquet(table: Any) -> pa.BufferReader:

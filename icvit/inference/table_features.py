@@ -1,6 +1,5 @@
 """Features made elsewhere, joined to a source's rows by their ids."""
 
-import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -19,12 +18,6 @@ from icvit.inference.feature_tables import EMBED_KEY, PREFIX, FeatureTable, as_t
 from icvit.inference.features import FeatureSource
 
 ID = f"{PREFIX}id"
-# These tell a row's class or its place in the table, and nothing about its image.
-BOOKKEEPING = re.compile(
-    r"label|split|group|fold|id|index|level_\d+|unnamed: \d+"
-    r"|.*((image|table|object_?|group_)number|group_(index|length)|executiontime_|moduleerror_).*|(.*_)?parent_.*",
-    re.I,
-)
 
 
 class TableFeatures(FeatureSource):
@@ -102,7 +95,7 @@ def _measurements(table: FeatureTable, source: Source, labels: Sequence[str]) ->
     packed = {find_column(name, table.features) for name in user_columns(source.table()) if name != "area"}
 
     def is_measured(name: str) -> bool:
-        if name in scored or BOOKKEEPING.fullmatch(name):
+        if name in scored:
             return False
         if name not in packed and not pa.types.is_integer(table.schema.field(name).type):
             return True

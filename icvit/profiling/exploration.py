@@ -1,6 +1,5 @@
 """What the explorer shows of a table: its rows on a map, their neighbours, and its plates."""
 
-import re
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -8,10 +7,10 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from icvit.data.groups import column_like, image_paths, numbered, well_name
+from icvit.data.groups import column_like, image_paths, numbered
 from icvit.errors import require
 from icvit.inference.feature_tables import PREFIX, PROFILE_KEY, FeatureTable, as_text
-from icvit.profiling.layout import ID, Layout, Places, describe, members
+from icvit.profiling.layout import ID, MOST_COLUMNS, Layout, Places, describe, members
 from icvit.profiling.neighbours import Neighbours, nearest_rows
 from icvit.profiling.projection import MAP_COMPONENTS, principal_components, tsne_map
 from icvit.profiling.variance import explained, group_means
@@ -19,7 +18,6 @@ from icvit.profiling.variance import explained, group_means
 MAX_POINTS, LEAST_POINTS = 100_000, 4
 NEIGHBOURS = 8
 SEARCH_PRODUCTS = 10**12  # beyond so many, neighbours are sought among the leading components
-MOST_ROWS, MOST_COLUMNS = 32, 48  # of a plate
 # As in icvit.data.groups, and in the order in which they are tried.
 TREATMENTS = ("treatment(name|id)?", "pert(urbation|iname|name|id)?", "compound(name|id)?|drug|gene(name)?", "label")
 SITE = r"(site|field|fov)(id|index|number)?|number"
@@ -89,18 +87,7 @@ class Exploration:
 
     @cached_property
     def grid(self) -> np.ndarray | None:
-        """(rows, 2): the row and column on the plate, from 0. None unless all wells are named like B03."""
-        if (positions := self.layout.positions) is None:
-            return None
-        first, spots = np.unique(positions, return_index=True)[1], []
-        for parts in zip(
-            *(as_text(self.columns[name].take(first)).to_pylist() for name in self.places.well), strict=True
-        ):
-            if not (named := re.fullmatch(r"(a?)([a-z])(\d+)", well_name(*parts))):
-                return None
-            spots.append((26 * len(named[1]) + ord(named[2]) - ord("a"), int(named[3]) - 1))
-        fits = all(row < MOST_ROWS and 0 <= column < MOST_COLUMNS for row, column in spots)
-        return np.array(spots)[positions] if fits else None
+        return self.layout.grid(self.columns, self.places)
 
     def plates(self) -> dict[str, Any] | None:
         """The wells, and what can be drawn of each."""

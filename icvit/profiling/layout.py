@@ -12,6 +12,7 @@ from icvit.data.groups import PLATE, column_like, numbered, well_columns, well_n
 from icvit.inference.feature_tables import PREFIX, FeatureTable, as_text
 
 ID = f"{PREFIX}id"
+MOST_ROWS, MOST_COLUMNS = 32, 48  # of a plate
 
 Columns = Mapping[str, pa.ChunkedArray]
 
@@ -39,9 +40,8 @@ class Places(NamedTuple):
         for name in names:
             own, distinct = numbered(as_text(columns[name]))
             if name in self.well:  # A1 is A01, and sorts before A10
-                own = np.unique([sort_key(well_name(well)) for well in distinct.to_pylist()], return_inverse=True)[1][
-                    own
-                ]
+                keys = [sort_key(well_name(well)) for well in distinct.to_pylist()]
+                own = np.unique(keys, return_inverse=True)[1][own]
             numbers = np.unique(numbers * len(distinct) + own, return_inverse=True)[1]
         return numbers
 
@@ -61,6 +61,18 @@ class Layout:
             return cls(plates, np.arange(count), None)
         positions = places.numbers(columns, places.well, count)
         return cls(plates, np.unique(plates * count + positions, return_inverse=True)[1], positions)
+
+    def grid(self, columns: Columns, places: Places) -> np.ndarray | None:
+        """(rows, 2): the row and column on the plate, from 0. None unless all wells are named like B03."""
+        if self.positions is None:
+            return None
+        first, spots = np.unique(self.positions, return_index=True)[1], []
+        for parts in zip(*(as_text(columns[name].take(first)).to_pylist() for name in places.well), strict=True):
+            if not (named := re.fullmatch(r"(a?)([a-z])(\d+)", well_name(*parts))):
+                return None
+            spots.append((26 * len(named[1]) + ord(named[2]) - ord("a"), int(named[3]) - 1))
+        fits = all(row < MOST_ROWS and 0 <= column < MOST_COLUMNS for row, column in spots)
+        return np.array(spots)[self.positions] if fits else None
 
 
 def sort_key(name: str) -> str:

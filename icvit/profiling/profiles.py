@@ -9,10 +9,11 @@ from icvit.console import say, some
 from icvit.errors import UserError, require
 from icvit.inference.feature_tables import PREFIX, PROFILE_KEY, FeatureTable, plain_name
 from icvit.profiling.aggregation import Aggregation
+from icvit.profiling.caveats import confounded_positions, too_few_wells
 from icvit.profiling.design import Design
-from icvit.profiling.layout import ID, Columns, Layout, describe, members
+from icvit.profiling.layout import ID, Columns, Layout, describe
 from icvit.profiling.normalisation import LEAST_TO_SPARE, normalise, spare_controls
-from icvit.profiling.ranking import FALSE_DISCOVERY_RATE, Result, Screen, rank_treatments
+from icvit.profiling.ranking import Result, Screen, rank_treatments
 
 
 @dataclass
@@ -38,13 +39,16 @@ class Profiles:
         raw, plates, nothing = self.values, self.layout.plates, np.zeros(len(self.values), bool)
         spare = spare_controls(self.layout, self.controls, seed) if whiten or self.design.match else nothing
         sparse = ~np.isin(plates, plates[spare])  # the rows of plates that can spare none
-        whiten_on = spare if whiten else nothing
-        self.values, kept, shrinkage = normalise(raw, plates, spare | self.controls & sparse, whiten_on)
+        fitted, whiten_on = spare | self.controls & sparse, spare if whiten else nothing
+        self.values, kept, shrinkage = normalise(raw, plates, fitted, whiten_on)
         self._keep(kept)
         if whiten and shrinkage is None:
             self.note(f"Not whitened: that takes a plate with {LEAST_TO_SPARE} control wells.")
-        self.added["role"] = pa.array(np.select([spare, self.controls], ["fit", "control"], "treatment"))
-        self.result |= {"controls": int(self.controls.sum()), "fit_controls": int(spare.sum()), "shrinkage": shrinkage}
+        self.added["role"] = pa.array(np.select([fitted, self.controls], ["fit", "control"], "treatment"))
+        self.result |= {"controls": int(self.controls.sum()), "fit_controls": int(fitted.sum()), "shrinkage": shrinkage}
+        wells = np.unique(self.layout.wells[self.controls], return_index=True)[1]
+        if lone := np.sum(np.bincount(plates[self.controls][wells]) == 1):
+            self.note(f"On {lone:,} plates the controls are fields of one well, whose own quirks shift every profile.")
         if not (self.design.match and sparse.any()):
             return self.values, self.controls & ~spare
         self.note(
@@ -88,18 +92,9 @@ class Profiles:
             )
         if unscored := self.result["unscored"]:
             self.note(f"Not scored, for want of a second well or of rivals on their plates: {some(unscored)}.")
-        if (smallest := self.result["smallest_p"]) > FALSE_DISCOVERY_RATE:
-            self.note(
-                f"With so few wells, no p can be below {smallest:.2g}, so nothing can be significant however strong."
-            )
-        if (positions := self.layout.positions) is not None:
-            replicated = [rows for rows in members(treatments) if treatments[rows[0]] >= 0]
-            replicated = [rows for rows in replicated if np.ptp(self.layout.wells[rows])]
-            if fixed := sum(not np.ptp(positions[rows]) for rows in replicated):
-                self.note(
-                    f"{fixed:,} of {len(replicated):,} treatments have the same well on every plate, so their effect "
-                    "cannot be told from that of the position."
-                )
+        grid = self.layout.grid(self.shared, self.design.places)
+        for text in (*too_few_wells(self.result), *confounded_positions(self.layout, grid, treatments, self.controls)):
+            self.note(text)
 
     def table(self) -> pa.Table:
         """As pycytominer and copairs expect: every column but the features starts with `Metadata_`."""
@@ -131,18 +126,23 @@ def make_profiles(table: FeatureTable, design: Design, statistic: str, whiten: b
 
 def _aggregated(table: FeatureTable, design: Design, statistic: str) -> Profiles:
     """Mistakes in the design show before any feature is read."""
+    design.check_plates_named_apart(table)
     cells = Aggregation(table, design.by, design.places)
     shared = cells.shared_columns()
     design.check_shared(shared)
     layout = Layout.of(shared, design.places, len(cells.counts))
     controls = design.control_rows(shared, layout) if design.controls else np.zeros(len(cells.counts), bool)
     values, added = cells.features(statistic), {"Object_Count": pa.array(cells.counts)}
-    if empty := [describe(shared, design.by, int(row)) for row in np.flatnonzero(np.isnan(values).all(axis=1))]:
-        raise UserError(f"{table.path}: no cell of {some(empty)} has any feature. Remove those rows.")
+    gaps = np.isnan(values)
+    usual = gaps.mean(axis=0) <= 0.5
+    require(usual.any(), f"{table.path}: every feature is missing in most profiles. Check how it was measured.")
+    # A gap drops a feature for all, so one failed well could take most features away.
+    if failed := [describe(shared, design.by, int(row)) for row in np.flatnonzero(gaps[:, usual].mean(axis=1) > 0.5)]:
+        raise UserError(f"{table.path}: most features are missing in every cell of {some(failed)}. Remove those rows.")
     if ID in table.metadata:
         added["typical_id"] = table.column(ID).take(cells.typical_rows(values))
     profiles = Profiles(design, shared, layout, controls, values, list(table.features), added)
-    if design.controls and not design.places.plate:
+    if (design.controls or design.match) and not design.places.plate:
         profiles.note("No column is named like a plate, so all rows count as one. Name it with --plate.")
     if design.match and not design.places.well:
         profiles.note("No column is named like a well, so each profile counts as one. Name it with --well.")

@@ -3,6 +3,7 @@ import json
 
 import numpy as np
 import pandas as pd
+import pyarrow.parquet as pq
 import pycytominer
 import pytest
 from click.testing import CliRunner
@@ -120,6 +121,79 @@ def test_wells_are_one_in_any_spelling_and_other_names_stay_text(tmp_path, out):
         ["007", "A10", 1, "a", 5],
         ["7", "A1", 1, "f", 6],
     ]
+
+
+def test_controls_that_centred_their_plate_are_marked_as_fitted(tmp_path, out):
+    """Scored against by copairs, they would make noise significant."""
+    cells = screen(tmp_path / "cells.parquet", plates=3, controls=1, fields=9, hits=0, duds=3)
+    result = icvit.profile(cells, **SCORED | {"by": "plate,well,site"}, out=out)
+    assert set(pd.read_parquet(out).query("Metadata_treatment == 'DMSO'")["Metadata_role"]) == {"fit"}
+    assert "On 3 plates the controls are fields of one well" in " ".join(result["notes"])
+
+
+def test_cellprofilers_numbering_and_timings_are_no_features(cells, out, tmp_path):
+    """They follow the order of the wells, so neighbours would look alike."""
+    names = ["ImageNumber", "Group_Index", "Cells_Number_Object_Number", "Cells_Parent_Nuclei", "ExecutionTime_01Load"]
+    frame = pd.read_parquet(cells)
+    frame.assign(**dict.fromkeys(names, np.arange(len(frame)) + 0.5)).to_csv(table := tmp_path / "Cells.csv")
+    assert icvit.profile(table, **SCORED, out=out)["features"] == 12
+
+
+@pytest.mark.parametrize("column", ["Image_Metadata_Plate", "plate"])
+def test_a_numbered_plate_is_a_plate_and_bytes_are_passed_over(cells, out, column):
+    expected, frame = icvit.profile(cells, **SCORED, out=out), pd.read_parquet(cells)
+    numbers = frame.pop("Metadata_plate").str[1:].astype(int)
+    frame.assign(**{column: numbers}, Metadata_thumbnail=b"\xff").to_parquet(cells)
+    assert icvit.profile(cells, **SCORED | {"by": f"{column},well"}, out=out) == expected
+
+
+def test_one_failed_well_does_not_take_most_features_away(cells, out):
+    frame = pd.read_parquet(cells)
+    frame.loc[:5, features_of(frame)[1:]] = np.nan
+    frame.to_parquet(cells)
+    with pytest.raises(UserError, match=r"missing in every cell of P0/A01\. Remove"):
+        icvit.profile(cells, **SCORED, out=out)
+    with pytest.raises(UserError, match="takes the paths of tables"):
+        icvit.profile(frame, **SCORED, out=out)
+
+
+def test_a_table_for_each_plate_gives_what_one_table_does(cells, out, tmp_path):
+    whole, frame = icvit.profile(cells, **SCORED, out=tmp_path / "whole.parquet"), pd.read_parquet(cells)
+    first, second = (frame[frame["Metadata_plate"] == plate] for plate in ("P0", "P1"))
+    first.assign(Metadata_note="x").to_parquet(a := tmp_path / "a.parquet")
+    second[second.columns[::-1]].astype({"f0": float, "Metadata_site": int}).to_parquet(b := tmp_path / "b.parquet")
+    words = ["profile", str(a), str(b), f"--out={out}", "--json", *(f"--{key}={text}" for key, text in SCORED.items())]
+    assert json.loads(CliRunner().invoke(program, words).stdout) == whole
+    ours, theirs = pd.read_parquet(out), pd.read_parquet(tmp_path / "whole.parquet")
+    pd.testing.assert_frame_equal(ours[features_of(ours)], theirs[features_of(theirs)])
+    assert ours["Metadata_table"].tolist() == ["a"] * 28 + ["b"] * 28
+    with pytest.raises(UserError, match="named twice"):
+        icvit.profile([a, a], **SCORED, out=out)
+    second.assign(f3=None).to_parquet(b)
+    assert icvit.profile([a, b], **SCORED, out=out)["dropped_features"] == ["f3"]
+    assert '"image/webp">' not in icvit.report(out, out=tmp_path / "page.html").read_text()
+    second.drop(columns="f3").to_parquet(b)
+    with pytest.raises(UserError, match=r"b\.parquet lacks the features f3"):
+        icvit.profile([a, b], **SCORED, out=out)
+
+
+def test_tables_of_different_weights_are_not_mixed(cells, out, tmp_path):
+    for name in "ab":
+        record = json.dumps({"weights": {"fingerprint": name}, "data": {"channels": []}, "settings": {}})
+        pq.write_table(pq.read_table(cells).replace_schema_metadata({"icvit": record}), tmp_path / f"{name}.parquet")
+    with pytest.raises(UserError, match="embedded with different weights,"):
+        icvit.profile([tmp_path / "a.parquet", tmp_path / "b.parquet"], **SCORED, out=out)
+
+
+def test_plates_of_one_name_in_two_batches_are_not_taken_for_one(cells, out, tmp_path):
+    apart = icvit.profile(cells, **SCORED, out=out)
+    rewrite(cells, lambda frame: frame.assign(Metadata_Batch=frame["Metadata_plate"], Metadata_plate="1"))
+    with pytest.raises(UserError, match=r"1/A01 has the Batch 'P0' and also 'P1'.* --plate Batch,plate"):
+        icvit.profile(cells, **SCORED | {"by": "batch,plate,well"}, out=out)
+    assert icvit.profile(cells, **SCORED | {"by": "batch,plate,well"}, plate="Batch,plate", out=out) == apart
+    tables = [screen(tmp_path / f"{name}.parquet", plates=1) for name in ("monday", "friday")]
+    with pytest.raises(UserError, match="has the table 'monday' and also 'friday'"):
+        icvit.profile(tables, by="plate,well", out=tmp_path / "days.parquet")
 
 
 def test_a_table_without_prefixes_keeps_its_numbers_out_of_the_features(cells, out):

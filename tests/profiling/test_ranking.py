@@ -7,6 +7,7 @@ from screens import SCORED, features_of, screen, write_table
 from sklearn.metrics import average_precision_score
 
 import icvit
+from icvit.errors import UserError
 from icvit.profiling.retrieval import Pool, _some, permutation_test
 
 
@@ -81,6 +82,33 @@ def test_a_perfect_score_on_two_plates_of_three_wells_has_p_of_a_third_however_m
 def test_fields_of_one_well_are_no_replicates(run):
     result = run({"by": "plate,well,site"}, plates=2, hits=0, duds=20, fields=4)
     assert result["map"] == pytest.approx(result["chance"], abs=0.05) and not result["significant"]
+
+
+def test_a_layout_that_hides_a_lone_hit_says_so(run):
+    result = run(plates=2, controls=16, hits=1, duds=19, effect=3)  # 9 x 9 arrangements
+    assert result["treatments"][0]["map"] == 1 and not result["significant"]
+    assert "none is significant or at least 5." in result["notes"][-1]
+
+
+def test_controls_in_columns_of_their_own_are_pointed_out(run, tmp_path):
+    assert not run(plates=4)["notes"]
+    rng, wells = np.random.default_rng(0), [f"{row}{column}" for column in range(1, 5) for row in "ABCDEFGH"]
+    drugs = ["DMSO"] * 16 + [*"abcd"] * 4
+    cells = write_table(tmp_path / "c.parquet", rng.normal(size=(32, 9)), plate=["p"] * 32, well=wells, treatment=drugs)
+    (note,) = icvit.profile(cells, **SCORED, out=tmp_path / "p.parquet")["notes"]
+    assert "controls have columns of their own" in note
+
+
+def test_two_cell_lines_on_a_plate_do_not_make_inert_drugs_significant(tmp_path):
+    rng, wells = np.random.default_rng(0), list(itertools.product(["DMSO"] * 16 + [*"abcde"], "XY"))
+    rows = [(plate, f"W{number}", *well) for plate in range(4) for number, well in enumerate(wells)]
+    columns = dict(zip(("plate", "well", "treatment", "line"), zip(*rows, strict=True), strict=True))
+    features = rng.normal(size=(len(rows), 60)) + np.outer(np.equal(columns["line"], "X"), rng.normal(0, 3, 60))
+    cells = write_table(tmp_path / "c.parquet", features, **columns)
+    options = SCORED | {"match": "treatment,line", "out": tmp_path / "p.parquet"}
+    with pytest.raises(UserError, match=r"differ in 'line' \(X, Y\).* --plate line,plate"):
+        icvit.profile(cells, **options)
+    assert not icvit.profile(cells, **options, plate="line,plate")["significant"]
 
 
 def test_equal_profiles_have_a_p_of_one(tmp_path):

@@ -124,7 +124,7 @@ function drawShares(shares) {
     ...(beside ? [beyond(share)] : []),
   ];
   const text = `The share of the variance between ${data.plates ? "wells" : data.noun} that each explains. Any grouping
-    explains some: only what passes the tick is more than chance.`;
+    explains some: the tick is what chance gives on average.`;
   const headings = ["", "alone", ...(beside ? [`added to ${title(shares[0])}`] : [])];
   reveal("shares", element("p", { className: "quiet" }, text), table(headings, shares.map(line)));
 }
