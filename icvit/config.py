@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import math
+import os
 import re
 import types
 import typing
@@ -39,7 +40,8 @@ def load(schema: type[Config], words: Sequence[str] = ()) -> Config:
 
 def gather(schema: type, words: Sequence[str]) -> Settings:
     """What the words set: presets and files from left to right, then the `key=value` pairs."""
-    pairs = [word for word in words if "=" in word and not Path(word).is_file()]
+    # pathlib would raise for a list that is longer than a file's name may be.
+    pairs = [word for word in words if "=" in word and not os.path.isfile(word)]  # noqa: PTH113
     entries = [entry for word in words if word not in pairs for entry in _file_entries(schema, _locate(word, Path()))]
     for pair in pairs:
         key, text = pair.split("=", 1)

@@ -93,3 +93,8 @@ def test_a_bad_file_is_named(tmp_path, content, message):
     (tmp_path / "bad.yaml").write_bytes(content)
     with pytest.raises(UserError, match=f"bad.yaml.*{message}"):
         load(str(tmp_path / "bad.yaml"))
+
+
+def test_a_list_may_be_longer_than_a_file_name():
+    wells = [f"B{number}" for number in range(200)]
+    assert configs.load(Site, [f"wells={','.join(wells)}"]).wells == wells
