@@ -14,8 +14,10 @@ from icvit.evaluation.config import EvalConfig
 from icvit.inference.config import EmbedConfig, PredictConfig
 from icvit.launch.site import Site
 from icvit.methods import adaptive
+from icvit.methods.config import MethodConfig
 from icvit.methods.dino.config import PretrainConfig
 from icvit.methods.dino.config import adaptive_defaults as pretraining_defaults
+from icvit.methods.multiview.config import MultiViewConfig
 from icvit.methods.supervised.config import FinetuneConfig
 from icvit.methods.supervised.config import adaptive_defaults as finetuning_defaults
 from icvit.models.config import ViTConfig
@@ -39,6 +41,12 @@ ADAPTED = {
 }
 SECTIONS = [  # title, opening, schema, and the schema whose keys it shares
     ("pretrain", "", PretrainConfig, None),
+    (
+        "pretrain, without a teacher",
+        "For `method=coding-rate` and `method=lejepa`, where they differ from the above.\n\n",
+        MultiViewConfig,
+        MethodConfig,
+    ),
     ("finetune", "", FinetuneConfig, None),
     ("embed", "", EmbedConfig, None),
     ("predict", "Those of `embed`, and:\n\n", PredictConfig, EmbedConfig),

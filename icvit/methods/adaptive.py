@@ -17,11 +17,30 @@ from icvit.training.request import RunRequest
 
 Values = dict[str, Any]  # by dotted key
 
+SHORT_RUN, LONG_RUN = 5_000, 100_000  # steps
 LEAST_WARMUP_STEPS = 50
 
 
 def warmup(steps: int) -> float:
     return round(float(np.clip(LEAST_WARMUP_STEPS / steps, 0.1, 0.3)), 4)
+
+
+def by_length(config: TrainingConfig, short: float, long: float) -> float:
+    """Between the values for a short and for a long run, by the logarithm of its steps."""
+    return round(float(np.interp(np.log(max(1, config.steps or 0)), np.log([SHORT_RUN, LONG_RUN]), [short, long])), 4)
+
+
+def rates(config: MethodConfig, continued: bool) -> Values:
+    """The learning rates of pretraining, for a config whose steps and model are known."""
+    values = {"optimizer.warmup": warmup(max(1, config.steps or 0))}
+    if continued:
+        return values | {"optimizer.base_lr": 1.125e-3}
+    # A step changes a layer's output in proportion to its width, so a narrow model needs larger ones.
+    values["optimizer.base_lr"] = 4e-3 * float(np.clip(384 / config.model.width, 1, 3))
+    return values | {
+        "optimizer.layer_decay": by_length(config, 1, 0.9),
+        "optimizer.patch_lr": by_length(config, 1, 0.2),
+    }
 
 
 def shape_model(config: MethodConfig, settings: configs.Settings, request: RunRequest[Any]) -> Values:

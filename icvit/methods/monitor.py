@@ -1,6 +1,7 @@
 """The running k-NN score of a pretraining run, on validation rows, beside the score it started from."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -10,6 +11,7 @@ from torch import Tensor
 from icvit.console import say
 from icvit.data.labels import has_labels, train_and_validation
 from icvit.data.order import Stream, generator
+from icvit.data.shards import Source
 from icvit.errors import UserError, require
 from icvit.evaluation.config import KnnConfig
 from icvit.evaluation.knn import knn_predict
@@ -17,8 +19,11 @@ from icvit.evaluation.partitions import require_several
 from icvit.evaluation.soundness import require_several_scored
 from icvit.inference.config import FeatureConfig
 from icvit.inference.frozen_model import FrozenModel
+from icvit.methods.base import Method
+from icvit.models.vit import ViT
 from icvit.targets.classes import SingleLabel, score
 
+PLANES_PER_IMAGE = 0.1  # keeps the running k-NN to a small part of a run's time
 MAX_SOURCES = 8
 MIN_ROWS, MAX_ROWS = 100, 5000  # of a source
 
@@ -59,6 +64,13 @@ class KnnMonitor:
             ]
             say(f"Validation k-NN {f'at step {step}' if step else 'before training'}: {', '.join(parts)}")
         return scores
+
+
+def monitor(method: Method[Any], backbone: ViT, sources: Sequence[Source], first_row: dict[str, float]) -> KnnMonitor:
+    config = method.config
+    encoders = [method.encoder(backbone, source) for source in sources if config.eval_every and source.seems_labelled()]
+    planes = int(PLANES_PER_IMAGE * (config.steps or 0) * config.batch_size)
+    return KnnMonitor(encoders, planes, config.seed, first_row, method.first_release)
 
 
 def _examples(encoder: FrozenModel, rows: pa.Table, classes: list[str]) -> tuple[Tensor, Tensor]:

@@ -5,10 +5,12 @@ from unittest import mock
 import pytest
 import torch
 from gpu_support import build, take_steps
-from support import PRETENDING, needs_gpu
+from support import BASICS, MODEL, PRETENDING, needs_gpu
 
 from icvit import compiler
+from icvit.commands.train import open_run
 from icvit.data.loader import stream
+from icvit.training.trainer import make_trainer
 
 pytestmark = needs_gpu
 only_pretending = pytest.mark.skipif(not PRETENDING, reason="only the pretend GPU counts launches")
@@ -170,3 +172,17 @@ def test_a_cuda_process_that_stops_compiling_within_a_step_repeats_no_all_reduce
     with torch.compiler.set_stance("force_eager"):
         (loss, shapes), (expected_loss, expected_shapes) = step(True), step(False)
     assert shapes == expected_shapes and loss == pytest.approx(expected_loss, rel=1e-4)
+
+
+@pytest.mark.parametrize("method", ["coding-rate", "lejepa"])
+def test_cuda_graphs_replay_the_objectives_without_a_teacher(method, data, tmp_path):
+    def losses(graphs):
+        request = open_run(
+            "pretrain", f"method={method}", *MODEL, *BASICS, f"cuda_graph={graphs}", data=data[0], out=tmp_path
+        )
+        built = request.build(torch.device("cuda"))
+        logged = take_steps(trainer := make_trainer(built, torch.device("cuda")), built.batches, 4)
+        assert bool(trainer.graphs and trainer.graphs.captured) == graphs
+        return torch.stack([row["loss"] for row in logged])
+
+    torch.testing.assert_close(losses(True), losses(False), rtol=0.02, atol=1e-3)

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Literal
 
 import numpy as np
@@ -10,7 +11,7 @@ import numpy as np
 from icvit.data.augment.views import AugmentConfig
 from icvit.data.shards import Source
 from icvit.errors import require
-from icvit.methods.adaptive import Values, warmup
+from icvit.methods.adaptive import Values, by_length, rates
 from icvit.methods.config import MethodConfig
 from icvit.methods.dino.heads import HeadConfig
 from icvit.methods.dino.masks import MaskConfig
@@ -19,7 +20,6 @@ from icvit.training.footprint import Footprint
 
 GLOBAL_CROPS = 2
 SMALL_IMAGE = 128  # below this side an image is one object, and blur or a tight crop leaves little of it
-SHORT_RUN, LONG_RUN = 5_000, 100_000  # steps
 TEACHER_RENEWALS = 60  # the teacher averages the student over this part of a run
 
 
@@ -129,11 +129,7 @@ class PretrainConfig(MethodConfig):
 def adaptive_defaults(config: PretrainConfig, planes: int, continued: bool) -> Values:
     """For a config whose steps and model are known, on so many single-channel `planes`."""
     steps, model = max(1, config.steps or 0), config.model
-    length = float(np.interp(math.log(steps), np.log([SHORT_RUN, LONG_RUN]), [0, 1]))
-
-    def between(short: float, long: float) -> float:
-        return round(short + length * (long - short), 4)
-
+    between = partial(by_length, config)
     # A prototype needs several planes to represent, and many visits to find them.
     prototypes = 2 ** round(math.log2(np.clip(min(planes / 4, steps * config.batch_size / 64), 1024, 65536)))
     values: Values = {
@@ -143,14 +139,7 @@ def adaptive_defaults(config: PretrainConfig, planes: int, continued: bool) -> V
         "teacher.momentum": (round(float(np.clip(1 - TEACHER_RENEWALS / steps, 0.95, 0.992)), 4), 1.0),
         "teacher.temperature": (between(0.03, 0.04), between(0.03, 0.07)),
         "drop_path": between(0, 0.1),
-        "optimizer.warmup": warmup(steps),
-    }
-    if continued:
-        values["optimizer.base_lr"] = 1.125e-3
-    else:
-        # A step changes a layer's output in proportion to its width, so a narrow model needs larger ones.
-        values["optimizer.base_lr"] = 4e-3 * float(np.clip(384 / model.width, 1, 3))
-        values |= {"optimizer.layer_decay": between(1, 0.9), "optimizer.patch_lr": between(1, 0.2)}
+    } | rates(config, continued)
     if model.image_size < SMALL_IMAGE:
         values |= {
             "crops.global_area": (0.4, 1.0),

@@ -12,11 +12,10 @@ from icvit.methods.base import Method
 from icvit.methods.dino.batches import MultiCropBatches
 from icvit.methods.dino.config import PretrainConfig, adaptive_defaults
 from icvit.methods.dino.objective import Distillation
-from icvit.methods.monitor import KnnMonitor
+from icvit.methods.monitor import KnnMonitor, monitor
 from icvit.training.request import RunRequest
 
 HEAD_WARMUP = 0.1
-MONITOR_PLANES_PER_IMAGE = 0.1  # keeps the running k-NN to a few percent of a run's time
 
 
 class Dino(Method[PretrainConfig]):
@@ -61,9 +60,4 @@ class Dino(Method[PretrainConfig]):
         )
 
     def validator(self, sources: Sequence[Source], first_scores: dict[str, float]) -> KnnMonitor:
-        config, teacher = self.config, self.objective.teacher.backbone
-        encoders = [
-            self.encoder(teacher, source) for source in sources if config.eval_every and source.seems_labelled()
-        ]
-        planes = int(MONITOR_PLANES_PER_IMAGE * (config.steps or 0) * config.batch_size)
-        return KnnMonitor(encoders, planes, config.seed, first_scores, self.first_release)
+        return monitor(self, self.objective.teacher.backbone, sources, first_scores)

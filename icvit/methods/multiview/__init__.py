@@ -1,0 +1,1 @@
+"""Pretraining without a teacher or prototypes: small views of a plane agree, and a regulariser keeps planes apart."""

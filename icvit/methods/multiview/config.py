@@ -1,0 +1,52 @@
+"""The settings of `method=coding-rate` and `method=lejepa`."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from icvit.data.augment.views import AugmentConfig
+from icvit.data.shards import Source
+from icvit.errors import require
+from icvit.methods.config import MethodConfig
+from icvit.ranges import Areas, BelowOne, Positive, Several
+from icvit.training.footprint import Footprint
+
+
+@dataclass
+class ViewConfig:
+    count: Several = 4  # views of each plane
+    size: int | None = None  # their side; null is half of model.image_size, in whole patches
+    area: Areas = (0.2, 0.3)  # their share of the image. Near (size / image_size)², objects keep their size
+
+
+@dataclass
+class ProjectorConfig:
+    hidden: Several = 256  # width of its hidden layer
+    width: Several = 128  # of the embeddings that the loss compares
+
+
+@dataclass
+class MultiViewConfig(MethodConfig):
+    section = "pretrain"
+
+    drop_path: BelowOne = 0.0  # the chance that a view skips a branch of a block
+    views: ViewConfig = field(default_factory=ViewConfig)
+    augment: AugmentConfig = field(default_factory=lambda: AugmentConfig((0.87, 1.15), contrast=0.2, shift=0.2))
+    projector: ProjectorConfig = field(default_factory=ProjectorConfig)
+    regularizer: Positive | None = None  # its weight against the views' agreement; null is the method's own
+
+    def resolve(self, train_rows: int) -> None:
+        super().resolve(train_rows)
+        side = self.model.grid(self.model.image_size, "model.image_size")
+        self.views.size = self.views.size or -(-side // 2) * self.model.patch_size
+        self.model.grid(self.views.size, "views.size")
+        require(self.model.in_channels == 1, f"method={self.method} trains on single channels. Use method=dino.")
+        require((self.group_size or 0) >= 2, "A plane needs others to differ from. Use a batch_size of 2 or more.")
+
+    @property
+    def tokens(self) -> int:
+        """Of a view."""
+        return 1 + ((self.views.size or 0) // self.model.patch_size) ** 2
+
+    def footprint(self, sources: Sequence[Source]) -> Footprint:
+        count, model = self.views.count, self.model
+        return Footprint(model, model.weights(), [self.tokens] * count, count * (self.views.size or 0) ** 2)
