@@ -21,7 +21,8 @@ import tifffile
 from bench import inputs
 from bench.harness import Result
 from bench.inputs import DISTINCT_IMAGES, camera_like
-from icvit.data.shards import Source, compress_noisy
+from icvit.data.members import compress_noisy
+from icvit.data.shards import Source
 
 WORKERS = 2
 INDIAN_PINES = Path(__file__).parents[2] / "shared/data/indian_pines/manifest.csv"

@@ -2,28 +2,24 @@
 
 import copy
 import hashlib
-import io
 import json
 import math
 import operator
 import re
-import threading
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import asdict, astuple, dataclass, field
-from functools import lru_cache
 from typing import Literal, Self
 
-import imagecodecs
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
-import zstandard
 
 from icvit.data import staging, storage
 from icvit.data.digests import image_digests, plane_digest
+from icvit.data.members import checksum, decode_array
 from icvit.errors import UserError, require, suggest
 from icvit.files import check_format
 
@@ -33,7 +29,6 @@ SHARD_NAME = r"(train|val|test)-\d{6}"
 KEPT_INDEXES = 512  # of shards, in memory; reading in the order of the user's listing jumps between all of them
 REQUESTS_AT_A_TIME = 16
 NARROW_TEXT_BYTES = 2**30  # Arrow's `string` holds 2 GiB in a column, and names that are made of it may be longer
-NOISY_BYTES = 2**16  # smaller planes gain nothing by `compress_noisy`
 USER_COLUMN_PREFIX = "meta."  # the user's own columns are text, under this prefix
 INDEX_SCHEMA = pa.schema(
     {
@@ -168,40 +163,8 @@ class Manifest:
         return json.dumps({"format_version": version} | stated, indent=1)
 
 
-def encode_array(array: np.ndarray, as_released: bool = False) -> bytes:
-    """The bytes of an `.npy.zst` member. `as_released` gives those of the first release."""
-    stored = np.ascontiguousarray(array, array.dtype.newbyteorder("<"))
-    npy = _npy_header(stored.shape, stored.dtype.str) + stored.data
-    if as_released or stored.itemsize != 2 or stored.nbytes < NOISY_BYTES:
-        return bytes(imagecodecs.zstd_encode(npy, level=1))
-    return compress_noisy(npy)
-
-
-def compress_noisy(content: bytes | memoryview) -> bytes:
-    """A sensor's 16-bit noise repeats only by chance. A small hash table spares finding and undoing those repeats."""
-    return _compressor(threading.get_ident()).compress(content)
-
-
-@lru_cache(maxsize=64)
-def _compressor(thread: int) -> zstandard.ZstdCompressor:
-    """Each thread keeps its own, with its buffers."""
-    settings = zstandard.ZstdCompressionParameters.from_level(1, hash_log=10, min_match=7)
-    return zstandard.ZstdCompressor(compression_params=settings)
-
-
-@lru_cache(maxsize=64)
-def _npy_header(shape: tuple[int, ...], dtype: str) -> bytes:
-    header = io.BytesIO()
-    np.lib.format.write_array_header_1_0(header, {"descr": dtype, "fortran_order": False, "shape": shape})
-    return header.getvalue()
-
-
 def is_valid(pixels: np.ndarray, nodata: float | None) -> np.ndarray:
     return np.isfinite(pixels) if nodata is None else np.isfinite(pixels) & (pixels != pixels.dtype.type(nodata))
-
-
-def checksum(member: bytes) -> int:
-    return imagecodecs.deflate_crc32(member)
 
 
 def each_label(labels: pa.Array | pa.ChunkedArray) -> tuple[np.ndarray, pa.Array]:
@@ -210,12 +173,6 @@ def each_label(labels: pa.Array | pa.ChunkedArray) -> tuple[np.ndarray, pa.Array
     single = pc.utf8_trim_whitespace(lists.flatten())
     named = pc.not_equal(single, "")
     return lists.value_parent_indices().filter(named).to_numpy(), single.filter(named)
-
-
-def _pixels(member: bytes, dtype: np.dtype, shape: tuple[int, ...]) -> np.ndarray:
-    """The index gives shape and dtype, which spares parsing the npy header: the pixels are the tail."""
-    npy = imagecodecs.zstd_decode(member)
-    return np.frombuffer(npy, dtype, offset=len(npy) - math.prod(shape) * dtype.itemsize).reshape(shape)
 
 
 def concatenated(tables: Iterable[pa.Table]) -> pa.Table:
@@ -406,7 +363,7 @@ class Source:
                 stacks = stacks if together > 1 else {}  # a large plane is not held twice
                 member = self._member(shard, slot, number, f"channel '{self.channel_names[channel]}'")
                 count = min(together, len(self.channel_names) - number * together)
-                stacks[number] = _pixels(member, planes.dtype, (count, *shape))
+                stacks[number] = decode_array(member, planes.dtype, (count, *shape))
             planes[index] = stacks[number][place]
         return planes
 
@@ -415,7 +372,9 @@ class Source:
         target = self.manifest.target
         if target is None or not self.has_label_rasters:
             raise UserError(f"{self.name} has no label rasters. Name their column with `icvit shards --target`.")
-        labels = _pixels(self._member(shard, slot, -1, "the label raster"), np.dtype("<i4"), self.shape(shard, slot))
+        labels = decode_array(
+            self._member(shard, slot, -1, "the label raster"), np.dtype("<i4"), self.shape(shard, slot)
+        )
         return np.searchsorted([UNLABELLED, *target.values], labels).astype(np.int64, copy=False) - 1
 
     def shape(self, shard: int, slot: int) -> tuple[int, int]:

@@ -13,6 +13,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from icvit.data.digests import plane_digest
+from icvit.data.members import checksum, encode_array
 from icvit.data.moments import ChannelMoments, Moments, valid_values
 from icvit.data.shards import (
     IDENTITY_SCHEMA,
@@ -23,8 +24,6 @@ from icvit.data.shards import (
     USER_COLUMN_PREFIX,
     Shard,
     TargetKind,
-    checksum,
-    encode_array,
 )
 from icvit.errors import UserError
 from icvit.files import atomic, write_text
