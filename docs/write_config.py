@@ -43,7 +43,7 @@ SECTIONS = [  # title, opening, schema, and the schema whose keys it shares
     ("pretrain", "", PretrainConfig, None),
     (
         "pretrain, without a teacher",
-        "For `method=coding-rate` and `method=lejepa`, where they differ from the above.\n\n",
+        "For `method=coding-rate` and `method=lejepa`, beside the general ones above.\n\n",
         MultiViewConfig,
         MethodConfig,
     ),

@@ -106,8 +106,7 @@ class NamedEncoder:
         device: torch.device,
         self_contained: bool,
     ) -> Encoder:
-        names = [source.channel_names[index] for index in source.channel_indices(channels or config.channels)]
-        request = EncoderRequest(self.address, source, names, config, device, self_contained)
+        request = EncoderRequest(self.address, source, _names(source, channels, config), config, device, self_contained)
         if self.function:
             return Function(request, self.function)
         encoder: Encoder
@@ -161,8 +160,12 @@ def open_weights(
     self_contained: bool,
 ) -> FrozenModel:
     """For commands that need icvit's own ViT. `self_contained` is as in `EncoderRequest`."""
-    names = [source.channel_names[index] for index in source.channel_indices(channels or config.channels)]
+    names = _names(source, channels, config)
     return _open_vit(weights, EncoderRequest(weights.address, source, names, config, device, self_contained))
+
+
+def _names(source: Source, channels: Sequence[str] | None, config: EmbedConfig) -> list[str]:
+    return [source.channel_names[index] for index in source.channel_indices(channels or config.channels)]
 
 
 def _open_vit(weights: Weights, request: EncoderRequest, stock: Path | None = None) -> FrozenModel:

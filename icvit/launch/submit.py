@@ -51,7 +51,10 @@ def _one_line(command: Command) -> str:
     arguments = command.arguments
     words = ["icvit", command.name, *command.values("protocol"), *arguments["settings"]]
     words += [
-        word for name in ("weights", "data", "out") for value in command.values(name) for word in (f"--{name}", value)
+        word
+        for name in ("weights", "features", "data", "out")
+        for value in command.values(name)
+        for word in (f"--{name}", value)
     ]
     return " ".join(shlex.join(words).splitlines())
 
