@@ -9,7 +9,7 @@ import pyarrow.compute as pc
 from icvit.data.dealing import deal
 from icvit.data.groups import grouped_rows
 from icvit.data.order import Stream, generator
-from icvit.data.shards import Source, each_label
+from icvit.data.shards import PIXEL_CLASSES, Source, each_label
 from icvit.errors import UserError, require
 
 HELD_OUT_SHARE = 0.2
@@ -65,7 +65,20 @@ def train_and_validation(
 
 def hold_out(rows: pa.Table, seed: int, groups: str = "group") -> np.ndarray:
     """(n,) true for about a fifth of each class's groups. Every class keeps some rows."""
-    return deal(rows[groups], rows["label"], (1 - HELD_OUT_SHARE, HELD_OUT_SHARE), seed, needs=(0, 1)) == 1
+    classes, shares = _classes(rows), (1 - HELD_OUT_SHARE, HELD_OUT_SHARE)
+    if _goes_by_pixels(rows):  # to hold out each of the many classes of a few tiles would take far more than a fifth
+        held = deal(rows[groups], classes, shares, seed, needs=(0,)) == 1
+        if _are_several(classes.filter(held)):
+            return held
+    return deal(rows[groups], classes, shares, seed, needs=(0, 1)) == 1
+
+
+def _goes_by_pixels(rows: pa.Table) -> bool:
+    return PIXEL_CLASSES.name in rows.column_names and rows["label"].null_count == len(rows)
+
+
+def _classes(rows: pa.Table) -> pa.ChunkedArray:
+    return rows[PIXEL_CLASSES.name if _goes_by_pixels(rows) else "label"]
 
 
 def hold_out_to_choose(rows: pa.Table, seed: int, source_name: str, finest: Sequence[str] = ()) -> np.ndarray:
@@ -74,12 +87,12 @@ def hold_out_to_choose(rows: pa.Table, seed: int, source_name: str, finest: Sequ
     `finest` are columns to group by if that is not enough.
     """
     for groups in ("group", "finer_group", *finest):
-        if groups in rows.column_names and tells_classes_apart(rows.filter(held := hold_out(rows, seed, groups))):
+        if groups in rows.column_names and _are_several(_classes(rows).filter(held := hold_out(rows, seed, groups))):
             return held
     require(
         rows["label"].null_count < len(rows),
-        f"{source_name} has no val split, and too few train rows to hold some out. Add val rows, cut its images with "
-        "`icvit shards --tile`, or finetune with keep=last.",
+        f"{source_name} has no val split, and too few train rows to spare some. Add val rows, cut its images into "
+        "more tiles with `icvit shards --tile`, or finetune with keep=last.",
     )
     raise UserError(
         f"{source_name} has no val split of several classes, and too few train groups in each class to hold some out. "
@@ -89,7 +102,11 @@ def hold_out_to_choose(rows: pa.Table, seed: int, source_name: str, finest: Sequ
 
 def tells_classes_apart(rows: pa.Table) -> bool:
     """On rows of one class, whatever always names that class scores 100%. Rows without labels only need to exist."""
-    return 0 < len(rows) == rows["label"].null_count or len(each_label(rows["label"].unique())[1].unique()) > 1
+    return _are_several(rows["label"])
+
+
+def _are_several(labels: pa.ChunkedArray) -> bool:
+    return 0 < len(labels) == labels.null_count or len(each_label(labels.unique())[1].unique()) > 1
 
 
 def _first_hold_out(rows: pa.Table, seed: int) -> np.ndarray:

@@ -58,6 +58,7 @@ PLACEMENT_SCHEMA = pa.schema(
     }
 )
 TARGET_COLUMNS = {"number": pa.field("target", pa.float64()), "raster": pa.field("labelled_pixels", pa.int64())}
+PIXEL_CLASSES = pa.field("pixel_classes", pa.string())  # the values in a label raster, joined as several labels are
 TargetKind = Literal["number", "raster"]
 UNLABELLED = -1  # in a label raster
 SEPARATOR = ";"  # between the labels of one image

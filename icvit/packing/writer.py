@@ -18,7 +18,9 @@ from icvit.data.moments import ChannelMoments, Moments, valid_values
 from icvit.data.shards import (
     IDENTITY_SCHEMA,
     INDEX_SCHEMA,
+    PIXEL_CLASSES,
     PLACEMENT_SCHEMA,
+    SEPARATOR,
     TARGET_COLUMNS,
     UNLABELLED,
     USER_COLUMN_PREFIX,
@@ -190,6 +192,7 @@ def _encode_block(block: Sequence[Sample], encoding: Encoding, tally: _Tally) ->
             members["target.npy.zst"] = encode_array(own := window.cut(labels, UNLABELLED))
             tally.labelled.update(counts := pixels_by_value(own))
             about["labelled_pixels"] = sum(counts.values())
+            about[PIXEL_CLASSES.name] = SEPARATOR.join(map(str, counts))
         about |= _placement_columns(header.placement.at(sample.window.y, sample.window.x))
         yield _Encoded(sample, members, [*map(plane_digest, planes)], about)
 
@@ -238,7 +241,9 @@ def _add_sample(tar: Tar, encoded: _Encoded, encoding: Encoding) -> dict[str, An
 
 def _write_index(path: Path, rows: list[dict[str, Any]]) -> None:
     names = dict.fromkeys(itertools.chain.from_iterable(rows))
-    optional = [column for column in (*TARGET_COLUMNS.values(), *PLACEMENT_SCHEMA) if column.name in names]
+    optional = [
+        column for column in (*TARGET_COLUMNS.values(), PIXEL_CLASSES, *PLACEMENT_SCHEMA) if column.name in names
+    ]
     users = [pa.field(name, pa.string()) for name in names if name.startswith(USER_COLUMN_PREFIX)]
     table = pa.Table.from_pylist(rows, pa.schema([*INDEX_SCHEMA, *IDENTITY_SCHEMA, *optional, *users]))
     with atomic(path) as partial, partial.open("wb") as file:

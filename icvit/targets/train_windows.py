@@ -5,11 +5,12 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 import pyarrow as pa
 
+from icvit.console import say
 from icvit.data.images import pad_with
 from icvit.data.loader import TrainingSamples
 from icvit.data.order import SampleAddress
 from icvit.data.shards import UNLABELLED, Source
-from icvit.errors import UserError, require
+from icvit.errors import UserError, listed, require
 from icvit.targets.train_labels import Example, TrainLabels
 
 KEPT_BYTES = 2**27  # a train split that decodes to less stays in each worker's memory
@@ -50,6 +51,10 @@ class TrainWindows(TrainLabels):
             f"{self.source.name} has images of {self.largest:,} pixels, and each window of {size} x {size} would "
             f"decode a whole one. Pack it with --tile {4 * size}.",
         )
+        target = self.source.manifest.target
+        assert target
+        if absent := [str(value) for value, count in zip(target.values, target.pixels, strict=True) if not count]:
+            say(f"No train pixel of {self.source.name} has the class {listed(absent)}, so maps will never show it.")
 
     def example(
         self,

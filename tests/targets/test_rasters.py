@@ -105,6 +105,24 @@ def test_kinds_of_target_are_not_mixed(fields, areas, segmenter, sources, tmp_pa
         icvit.evaluate("accuracy", weights=segmenter, data=plain.address)
 
 
+def test_no_class_is_lost_to_the_rows_that_are_held_out(tmp_path, capsys):
+    image, labels = field(0, (64, 64))
+    rare = [(0, 0), (16, 32), (32, 16), (48, 48), (48, 0), (0, 48)]  # a small field each, in a tile of its own
+    for value, (y, x) in enumerate(rare, start=21):
+        labels[y : y + 4, x : x + 4] = value
+    np.save(tmp_path / "scene.npy", image)
+    np.save(tmp_path / "other.npy", field(1, (16, 16))[0])
+    tifffile.imwrite(tmp_path / "labels.tif", labels)
+    tifffile.imwrite(tmp_path / "other.tif", np.full((16, 16), 99, np.uint8))
+    (tmp_path / "list.csv").write_text("path,mask,split\nscene.npy,labels.tif,train\nother.npy,other.tif,test")
+    source = icvit.shards(tmp_path / "list.csv", tmp_path / "set", axes="CYX", target="mask", classes=True, tile=16)
+    for seed in range(4):
+        method = dry_run("finetune", *TRAINING, f"seed={seed}", data=source.address, out=tmp_path / "run").build(CPU)
+        assert {f"scene.npy#y{y}x{x}" for y, x in rare} <= set(method.train[0]["id"].to_pylist())
+        assert len(method.validation[0])
+    assert "has the class '99'" in capsys.readouterr().err
+
+
 def test_a_single_scene_holds_out_some_of_its_tiles(tmp_path):
     image, labels = field(0, (64, 64))
     np.save(tmp_path / "scene.npy", image)
