@@ -34,7 +34,7 @@ def fit_square(images: Tensor, size: int, fit: Fit, interpolation: Interpolation
     """
     shape = list(images.shape[-2:])
     whole = span or (max(shape) if fit == "pad" else min(shape))
-    resized = [size, size] if fit == "squeeze" else [max(1, size * side // whole) for side in shape]
+    resized = [size, size] if fit == "squeeze" and not span else [max(1, size * side // whole) for side in shape]
     if resized[1] == 1 < resized[0]:  # torch's antialiasing fills a single column with its first value
         return fit_square(images.mT, size, fit, interpolation, span).mT
     if resized != shape:

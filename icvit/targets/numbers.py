@@ -16,6 +16,7 @@ from icvit.targets.details import intervals
 from icvit.targets.train_labels import TrainLabels
 
 PLOTTED = 500  # rows whose truth and prediction a result keeps, for the report
+COARSEST_STEP = 0.01  # between two float32 predictions, in standard deviations of the truth
 
 
 class Number(Target):
@@ -38,6 +39,16 @@ class Number(Target):
     def span(self, source: Source) -> int | None:
         """All images are resized by one factor, or a small one would pass for a large one."""
         return max(*source.manifest.height, *source.manifest.width)
+
+    def train_labels(self, source: Source, rows: pa.Table) -> TrainLabels:
+        labels = super().train_labels(source, rows)
+        least, most, std = labels.targets.min(), labels.targets.max(), labels.targets.std()
+        require(
+            least == most or np.finfo(np.float32).eps * max(-least, most) <= COARSEST_STEP * std,
+            f"The train rows of {source.name} hold numbers from {least:.15g} to {most:.15g}, and a prediction has only "
+            f"7 digits to tell them apart. Subtract {least:.15g} from the column, and pack it again.",
+        )
+        return labels
 
     def calibrate(self, head: Head, outputs: slice, labels: TrainLabels) -> None:
         assert isinstance(head, Regressor)

@@ -11,6 +11,7 @@ from target_support import TRAINING, disc
 
 import icvit
 from icvit.commands.train import dry_run
+from icvit.data.images import fit_square
 from icvit.errors import UserError
 from icvit.evaluation.ridge import fit_ridge
 from icvit.runs.run import Run
@@ -64,6 +65,20 @@ def test_any_unit_trains_alike(areas, tmp_path, device):
     ]
     first, second = ([row["loss"] for row in Run(run).metrics() if "loss" in row] for run in runs)
     assert first == pytest.approx(second, rel=0.01) and 0.2 < first[0] < 3
+
+
+def test_numbers_that_float32_cannot_tell_apart_are_refused(areas, tmp_path):
+    lines = [f"{areas.address}-raw/{r['id']},{r['split']},{r['target'] + 1.7e9}" for r in areas.table().to_pylist()]
+    (tmp_path / "list.csv").write_text("\n".join(["path,split,time", *lines[:20]]))
+    times = icvit.shards(tmp_path / "list.csv", tmp_path / "times", axes="CYX", target="time", workers=1)
+    with pytest.raises(UserError, match="Subtract 1700005"):
+        icvit.finetune(*TRAINING, data=times.address, out=tmp_path / "run")
+
+
+@pytest.mark.parametrize("fit", ["crop", "squeeze"])
+def test_a_span_keeps_the_scale_of_training_whatever_the_fit(fit):
+    image = torch.rand(1, 1, 6, 10)
+    assert torch.equal(fit_square(image, 16, fit, "bicubic", 32), fit_square(image, 16, "pad", "bicubic", 32))
 
 
 def test_intervals_resample_whole_groups():
