@@ -37,8 +37,11 @@ def as_images(batch: Batch, channels: Sequence[str]) -> list[Image]:
     return images
 
 
-def require_units(images: Sequence[Image], trained: Sequence[Channel], dtype: str, nodata: float | None) -> None:
-    """Refuse images that were rescaled since the `trained` statistics were measured on `dtype`."""
+def require_units(images: Sequence[Image], trained: Sequence[Channel], dtype: str, nodata: float | None) -> bool:
+    """Refuse images that were rescaled since the `trained` statistics were measured on `dtype`.
+
+    False if they have too little data to tell.
+    """
     some = []
     for image in images[:: -(-len(images) // JUDGED_IMAGES)]:
         rows, columns = (max(1, side // JUDGED_SIDE) for side in image.shape[1:])
@@ -46,8 +49,10 @@ def require_units(images: Sequence[Image], trained: Sequence[Channel], dtype: st
     given = images[0].dtype.name if isinstance(images[0], np.ndarray) else str(images[0].dtype).removeprefix("torch.")
     if "int" not in given:  # whole numbers that are held as floats have not been divided
         given = "float32" if any((image % 1 > 0).any() for image in map(np.nan_to_num, some)) else "int64"
-    cause = other_units(measure(some, [channel.name for channel in trained]), given, trained, dtype)
+    seen = measure(some, [channel.name for channel in trained])
+    cause = other_units(seen, given, trained, dtype)
     require(not cause, f"{cause} Give the images as they were stored, or say how to scale them with stats=.")
+    return any(channel.std for channel in seen)
 
 
 def measure(images: Sequence[Image], names: Sequence[str], nodata: float | None = None) -> list[Channel]:

@@ -66,11 +66,12 @@ def embed(settings: tuple[str, ...], **arguments: Any) -> None:
 )
 @click.option("--overwrite", is_flag=True, help="Replace what icvit wrote from other weights, data or settings.")
 @options.channels
-@click.option("--axes", metavar="ZCYX", help="For maps from files: as in `icvit shards`, like the next four.")
+@click.option("--axes", metavar="ZCYX", help="For image files: as in `icvit shards`, like the next five.")
 @click.option("--reduce", metavar="MODE")
 @click.option("--nodata", type=float)
 @click.option("--pattern")
 @click.option("--upsample", is_flag=True)
+@click.option("--as-stored", is_flag=True)
 def predict(settings: tuple[str, ...], **arguments: Any) -> None:
     """Apply a finetuned model: classes and numbers give a table, and segmentation a map of each image.
 

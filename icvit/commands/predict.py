@@ -27,7 +27,7 @@ def predict(
 ) -> Path:
     """Write a table (.parquet or .csv) of classes or numbers, or else a map (.tif) or a folder of maps.
 
-    For maps straight from files, `reading` takes `axes`, `reduce`, `nodata`, `upsample` and `pattern`, as `shards`
+    For image files, `reading` takes `axes`, `reduce`, `nodata`, `upsample`, `as_stored` and `pattern`, as `shards`
     does. The same call again resumes.
     """
     out, device = Path(out).expanduser(), hardware.find_device()

@@ -4,7 +4,9 @@ import itertools
 import re
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
@@ -12,11 +14,10 @@ import numpy as np
 
 from icvit import distributed, hardware
 from icvit.api.arrays import require_units
-from icvit.api.model import open_model
+from icvit.api.model import Model, open_model
 from icvit.commands.predict_request import PredictRequest
 from icvit.console import progress, say
-from icvit.data import storage
-from icvit.errors import require
+from icvit.errors import UserError, require
 from icvit.exporting import rasters
 from icvit.inference.frozen_model import FrozenModel
 from icvit.inference.maps import class_values, label_strips
@@ -24,12 +25,12 @@ from icvit.inference.scenes import ListedScene, list_files, list_samples
 from icvit.inference.tiling import Scene
 from icvit.models.kernels import use_kernel
 from icvit.packing.entries import digest
-from icvit.packing.listings.dispatch import list_source
-from icvit.packing.options import Options, parse_reduce
-from icvit.packing.sources import open_shards
+from icvit.packing.placement import IN_METRES
+from icvit.packing.readers.base import image_suffixes
 
 SUFFIXES = (".tif", ".tiff")
-JUDGED_ROWS = 64  # across the middle of the first image, by which its units are judged
+OTHER_FORMATS = (".csv", ".parquet", ".gpkg", ".shp", ".geojson")  # beside those of images
+JUDGED_ROWS = 64  # across the middle of the first image, by which its units are judged before the job starts
 LONGEST_NAME = 200
 MOST_RESCALING = 1.5
 
@@ -46,16 +47,16 @@ class MapsJob:
 
     def __init__(self, request: PredictRequest) -> None:
         weights, data, out, config = request.weights, request.data, request.out, request.config
-        place, self.single = Path(data).expanduser(), out.suffix.lower() in SUFFIXES
+        place, self.single = request.place, out.suffix.lower() in SUFFIXES
         require(
-            self.single or not (out.is_file() or out.suffix.lower() in (".csv", ".parquet", ".png", ".jpg", ".npy")),
+            self.single or not (out.is_file() or out.suffix.lower() in (*OTHER_FORMATS, *image_suffixes())),
             f"{weights.address} predicts a class for every pixel. --out {out} must end in .tif, or be a folder.",
         )
         require(
             not (place.is_dir() and out.resolve().is_relative_to(place.resolve())),
             f"--out {out} lies in {data}, where its maps would later pass for images. Choose a place outside it.",
         )
-        if storage.is_remote(data) or open_shards(place):
+        if request.is_packed:
             self.model = request.model_on_shards()
             scenes = list_samples(self.model.source, self.model.channels)
         else:
@@ -82,7 +83,8 @@ class MapsJob:
                 self._write(each, strips, advance)
         distributed.barrier()
         kept = f" {len(self.maps) - len(self.missing):,} more were there already." * (self.maps != self.missing)
-        written = f"Wrote {self.out}" if self.single else f"Wrote {len(self.missing):,} maps to {self.out}.{kept}"
+        maps = f"{len(self.missing):,} map{'s' * (len(self.missing) != 1)}"
+        written = f"Wrote {self.out}" if self.single else f"Wrote {maps} to {self.out}.{kept}"
         say(written if self.missing else f"{self.out} already holds these predictions.")
 
     def _scenes(self, maps: Sequence[Map]) -> Iterator[Scene]:
@@ -113,31 +115,48 @@ class MapsJob:
 
 def _open_files(request: PredictRequest) -> tuple[FrozenModel, list[ListedScene]]:
     """Nothing is packed: a scene is read where it lies."""
-    config, device, reading = request.config, request.device, dict(request.reading)
-    pattern, reduce = reading.pop("pattern", None), parse_reduce(reading.pop("reduce", None))
-    axes = reading.pop("axes", "").upper() or None
-    entries = list_source(Path(request.data).expanduser(), pattern, planes=bool(reduce))
-    scenes, names = list_files(entries, Options(request.channels, axes, reduce, **reading))
+    config, device = request.config, request.device
+    scenes, names = list_files(*request.listing())
     opened = open_model(request.weights, config, names, config.stats, config.source)
-    model, first = opened.inference, scenes[0]
-    if model.statistics and opened.trained_dtype:
-        with first.open() as scene:
-            middle = scene.read(slice(scene.height // 2, min(scene.height // 2 + JUDGED_ROWS, scene.height)))
-        nodata = model.nodata if first.nodata is None else first.nodata
-        require_units([middle], model.statistics, opened.trained_dtype, nodata)
+    scenes = [replace(scene, open=partial(_open_judged, scene, opened)) for scene in scenes]
+    with scenes[0].open() as first:
+        first.read(slice(first.height // 2, min(first.height // 2 + JUDGED_ROWS, first.height)))
     use_kernel(config.attention, device)
     opened.to(device, hardware.weight_dtype(hardware.pick_precision(config.precision, device)))
-    return model, scenes
+    return opened.inference, scenes
+
+
+@contextmanager
+def _open_judged(listed: ListedScene, model: Model) -> Iterator[Scene]:
+    """The first rows read that hold data must be in the trained units, as any file of a folder may be rescaled."""
+    statistics, dtype = model.inference.statistics, model.trained_dtype
+    nodata, judged = model.inference.nodata if listed.nodata is None else listed.nodata, False
+
+    def read(rows: slice) -> np.ndarray:
+        nonlocal judged
+        pixels = scene.read(rows)
+        if statistics and dtype and not judged:
+            try:
+                judged = require_units([pixels], statistics, dtype, nodata)
+            except UserError as error:
+                raise UserError(f"{listed.id}: {error}") from None
+        return pixels
+
+    with listed.open() as scene:
+        yield replace(scene, read=read)
 
 
 def _check_pixel_sizes(scenes: Sequence[ListedScene], trained: dict[str, list[float]]) -> None:
+    """`trained` has the least and the greatest side in each unit."""
+    ends = [side * IN_METRES[unit] for unit in trained.keys() & IN_METRES.keys() for side in trained[unit]]
+    known = ", ".join(
+        " to ".join(dict.fromkeys(f"{side:.4g}" for side in sides)) + f" {unit}" for unit, sides in trained.items()
+    )
     for scene in scenes:
-        if (sides := scene.placement.pixel_size) and (unit := scene.placement.unit) in trained:
-            least, most = trained[unit]
-            known = f"{least:.4g}" if least == most else f"{least:.4g} to {most:.4g}"
+        if ends and (sides := scene.placement.pixel_size) and (unit := scene.placement.unit) in IN_METRES:
             require(
-                least / MOST_RESCALING <= sides[0] <= most * MOST_RESCALING,
-                f"{scene.id} has pixels of {sides[0]:.4g} {unit}, and the model was trained on {known} {unit}, so "
+                min(ends) / MOST_RESCALING <= sides[0] * IN_METRES[unit] <= max(ends) * MOST_RESCALING,
+                f"{scene.id} has pixels of {sides[0]:.4g} {unit}, and the model was trained on {known}, so "
                 "everything would look another size to it. Resample the image, or give any_pixel_size=true.",
             )
 

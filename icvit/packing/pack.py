@@ -26,7 +26,7 @@ from icvit.files import write_csv, write_text
 from icvit.packing.entries import Entry, digest
 from icvit.packing.label_rasters import check_class_count, check_not_instances, with_raster_faults
 from icvit.packing.listings.spellings import check_one_spelling
-from icvit.packing.listings.target_column import check_labels_are_classes
+from icvit.packing.listings.target_column import why_not_classes
 from icvit.packing.options import SPLITS, Options
 from icvit.packing.ownership import SKIPPED, STAGING, announce, own_files
 from icvit.packing.parallel import in_parallel, on_the_cluster
@@ -111,8 +111,8 @@ def check_listed_once(entries: Sequence[Entry]) -> None:
 
 
 def check_labels(entries: Sequence[Entry], packed: pa.Table | None, classes: bool) -> None:
-    if not (classes or packed):
-        check_labels_are_classes(entry.label for entry in entries)
+    if not (classes or packed) and (doubt := why_not_classes(entry.label for entry in entries)):
+        raise UserError(doubt)
     check_one_spelling((entry.label for entry in entries), packed["label"].unique().to_pylist() if packed else ())
 
 

@@ -13,6 +13,8 @@ IN_MICROMETRES = {
     **dict.fromkeys(("m", "meter", "metre"), 1e6),
     **dict.fromkeys(("å", "angstrom"), 1e-4),
 }
+# Of the units that a `Placement` has. A degree is measured from north to south.
+IN_METRES = {MICROMETRE: 1e-6, "m": 1.0, "ft": 0.3048, "US survey foot": 0.3048, "degree": 111_200.0}
 
 
 @dataclass(frozen=True, slots=True)

@@ -11,7 +11,7 @@ from icvit.data.shards import FORMAT_VERSION, MANIFEST, Source
 from icvit.errors import UserError, require
 from icvit.files import Addresses, cache_folder, each_address, write_text
 from icvit.packing import cache
-from icvit.packing.entries import digest
+from icvit.packing.entries import Entry, digest
 from icvit.packing.listings.dispatch import list_source, source_name
 from icvit.packing.options import Options
 from icvit.packing.ownership import STAGING
@@ -24,7 +24,8 @@ def open_sources(addresses: Addresses) -> list[Source]:
     sources: list[Source] = []
     for address in each_address(addresses):
         path = Path(address).expanduser()
-        for source in _open_remote(address) if storage.is_remote(address) else open_shards(path) or [_cached(path)]:
+        packed = _open_remote(address) if storage.is_remote(address) else open_shards(path)
+        for source in packed or [open_cached(path, list_source(path), Options())]:
             taken = {earlier.name for earlier in sources}
             names = (source.name, *(f"{source.name}-{number}" for number in range(2, len(taken) + 2)))
             source.name = next(name for name in names if name not in taken)
@@ -87,15 +88,12 @@ def _holds_shards(folder: Path) -> bool:
     )
 
 
-def _cached(source: Path) -> Source:
+def open_cached(source: Path, entries: list[Entry], options: Options, classes: bool = False) -> Source:
     """Changed files get a new folder, because a running job may be reading the old one. If none is, that goes."""
-    entries, name = list_source(source), source_name(source)
-    out = (
-        cache_folder()
-        / "shards"
-        / digest(FORMAT_VERSION, READING_VERSION, str(source.resolve()), name, [entry.stamp() for entry in entries])
-    )
-    lease, origin = cache.Lease(), digest(str(source.resolve()), name)
+    name, stamps = source_name(source), [entry.stamp() for entry in entries]
+    asked = str(source.resolve()), name, *([options, classes] if classes or options != Options() else [])
+    out = cache_folder() / "shards" / digest(FORMAT_VERSION, READING_VERSION, *asked, stamps)
+    lease, origin = cache.Lease(), digest(*asked)
     lease.add(out)
     out.parent.mkdir(parents=True, exist_ok=True)
     with FileLock(out.with_suffix(".lock")):
@@ -105,7 +103,7 @@ def _cached(source: Path) -> Source:
             cache.make_room(outdated=_copies_of(origin, out.parent))
             try:
                 # With another fingerprint, a run that the first release began on these images could not resume.
-                pack(entries, out, name, Options(), as_released=True)
+                pack(entries, out, name, options, classes=classes, as_released=True)
             except UserError as error:
                 raise UserError(f"{error}\nTo give packing options, run: icvit shards {source} --out DIR") from error
             cache.make_room()

@@ -199,4 +199,6 @@ def _own_names(header: Header) -> tuple[str, ...]:
 
 
 def _moves_a_name(new: Sequence[str], old: Sequence[str]) -> bool:
-    return any(name != before and name in old for name, before in zip(new, old, strict=True))
+    """Whatever the case: `red,nir` for a file's `NIR, Red` means to choose, and would swap them."""
+    known = [name.casefold() for name in old]
+    return any(name != before and name in known for name, before in zip(map(str.casefold, new), known, strict=True))

@@ -9,7 +9,7 @@ import pytest
 import tifffile
 from support import BASICS, MODEL, ROOT, commands_in
 from support import icvit as run_icvit
-from target_support import BANDS, TRAINING, field
+from target_support import BANDS, TRAINING, disc, field
 
 import icvit
 from icvit.cli import program
@@ -118,6 +118,7 @@ def test_mistakes_are_named_before_anything_is_written(segmenter, regressor, pre
         "other units": {"data": rescaled},
         "must end in .tif": {"out": tmp_path / "out.csv"},
         "would later pass for images": {"data": tmp_path, "out": tmp_path / "maps"},
+        "or be a folder": {"out": tmp_path / "map.gpkg"},
         "is not finetuned": {"weights": pretrained},
         "must end in .parquet or .csv": {"weights": regressor, "data": areas.address},
     }.items():
@@ -126,6 +127,51 @@ def test_mistakes_are_named_before_anything_is_written(segmenter, regressor, pre
     assert len(list(tmp_path.iterdir())) == 3 and scene.read_bytes() == before
     named = icvit.predict(weights=segmenter, data=unnamed, out=tmp_path / "map.tif", channels=BANDS)
     assert np.array_equal(tifffile.imread(named), icvit.load(segmenter).predict(image))
+
+
+def test_each_file_of_a_folder_must_be_in_the_trained_units(segmenter, tmp_path, monkeypatch):
+    monkeypatch.setattr("icvit.inference.scenes.MOST_BLOCK_ROWS", 16)
+    (tmp_path / "scenes").mkdir()
+    image = field(0, (80, 20))[0].astype(np.float32)
+    image[:, :40] = np.nan  # the first rows say nothing
+    write_scene(tmp_path / "scenes/a.tif", image)
+    write_scene(tmp_path / "scenes/b.tif", image / 1e4)
+    with pytest.raises(UserError, match=r"b\.tif: .* other units"):
+        icvit.predict(weights=segmenter, data=tmp_path / "scenes", out=tmp_path / "maps")
+    assert not (tmp_path / "maps/b.tif").exists()
+
+
+def test_names_in_another_case_do_not_swap_bands(segmenter, tmp_path):
+    scene = write_scene(tmp_path / "a.tif", field(0, (20, 20))[0][::-1], names=["SWIR", "NIR", "Red"])
+    with pytest.raises(UserError, match="the name of another"):
+        icvit.predict(weights=segmenter, data=scene, out=tmp_path / "map.tif", channels=BANDS)
+    icvit.predict(weights=segmenter, data=scene, out=tmp_path / "map.tif", channels=BANDS[::-1])
+
+
+def test_the_remedy_for_an_undeclared_fill_can_be_followed(segmenter, tmp_path):
+    image = field(0, (100, 100))[0]
+    image[:, 40:] = 0
+    scene, out = write_scene(tmp_path / "a.tif", image), tmp_path / "map.tif"
+    with pytest.raises(UserError, match="--as-stored"):
+        icvit.predict(weights=segmenter, data=scene, out=out)
+    words = ["predict", "--weights", str(segmenter), "--data", str(scene), "--out", str(out), "--as-stored"]
+    program.main(words, standalone_mode=False)
+    assert tifffile.imread(out).all()
+
+
+def test_a_table_from_files_is_read_as_shards_would_read_them(regressor, tmp_path):
+    rng = np.random.default_rng(1)
+    images, truth = zip(*(disc(radius, 32, rng) for radius in np.linspace(5, 14, 12)), strict=True)
+    for number, image in enumerate(images):
+        np.save(tmp_path / f"{number}.npy", image.transpose(1, 2, 0))
+    listing = tmp_path / "list.csv"
+    listing.write_text("\n".join(["path,label", *(f"{n}.npy,{area}.5" for n, area in enumerate(truth))]))
+    arguments = {"weights": regressor, "data": listing, "axes": "YXC"}
+    for names in ("ab", "ba"):  # the cache tells them apart
+        out = icvit.predict("precision=fp32", **arguments, out=tmp_path / f"{names}.parquet", channels=list(names))
+        expected, table = icvit.load(regressor, "precision=fp32", channels=list(names)), pq.read_table(out)
+        np.testing.assert_allclose(table["prediction_area"], expected.predict(images), atol=0.01)
+    assert table["label"][0].as_py() == f"{truth[0]}.5"
 
 
 @pytest.mark.slow
@@ -192,6 +238,11 @@ def test_the_manuals_page_leads_from_a_scene_to_a_map(tmp_path, monkeypatch):
     write_scene("coarse.tif", image[:, :20, :20], transform=(30, 0, 5e5, 0, -30, 4e6))
     with pytest.raises(UserError, match="pixels of 30 m, and the model was trained on 10 m"):
         icvit.predict(weights="runs/crops", data="coarse.tif", out="coarse-map.tif")
+    for name, degrees in (("alike", 9e-5), ("wide", 3e-4)):
+        write_scene(f"{name}.tif", image[:, :20, :20], "EPSG:4326", (degrees, 0, 8, 0, -degrees, 47))
+    assert icvit.predict(weights="runs/crops", data="alike.tif", out="alike-map.tif").exists()
+    with pytest.raises(UserError, match=r"pixels of 0\.0003 degree, and the model was trained on 10 m"):
+        icvit.predict(weights="runs/crops", data="wide.tif", out="wide-map.tif")
     assert icvit.predict("any_pixel_size=true", weights="runs/crops", data="coarse.tif", out="coarse-map.tif").exists()
     assert (tifffile.imread("map.tif") == labels).mean() > 0.9 and 'alt="Truth"' in (
         tmp_path / "report.html"

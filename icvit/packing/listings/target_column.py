@@ -59,17 +59,18 @@ def with_targets(entries: list[Entry], options: Options, source: Path, remap: st
     ]
 
 
-def check_labels_are_classes(labels: Iterable[str | None]) -> None:
+def why_not_classes(labels: Iterable[str | None]) -> str | None:
     """Measurements or file names would each become a class, with too few images to learn it from."""
     rows = _filled(label or "" for label in labels)
     if len(rows) < FEW_CLASSES // 2:
-        return
+        return None
     begins = f"`label` holds {len(rows):,} different {{}}, such as {' and '.join(list(rows)[:2])}. Pass --target label"
     otherwise = "If each does name a class, pass --classes."
     if all(label.lower().endswith(image_suffixes()) for label in rows):
-        raise UserError(f"{begins.format('file names')} if these are label rasters. {otherwise}")
+        return f"{begins.format('file names')} if these are label rasters. {otherwise}"
     if all(map(NUMBER.fullmatch, rows)) and _are_measurements(rows):
-        raise UserError(f"{begins.format('numbers')} to predict them as measurements. {otherwise}")
+        return f"{begins.format('numbers')} to predict them as measurements. {otherwise}"
+    return None
 
 
 def _are_measurements(rows: Counter[str]) -> bool:
