@@ -148,6 +148,16 @@ def test_names_in_another_case_do_not_swap_bands(segmenter, tmp_path):
     icvit.predict(weights=segmenter, data=scene, out=tmp_path / "map.tif", channels=BANDS[::-1])
 
 
+def test_a_file_for_each_band_may_hold_coarser_pixels(segmenter, tmp_path):
+    (tmp_path / "scene").mkdir()
+    image, labels = field(0, (40, 40))
+    for name, band in (("B04", image[0]), ("B08", image[1]), ("B11", image[2, ::2, ::2])):
+        tifffile.imwrite(tmp_path / f"scene/T33UUP_{name}.tif", band)
+    out = tmp_path / "map.tif"
+    icvit.predict(weights=segmenter, data=tmp_path / "scene", out=out, pattern="band", channels=BANDS)
+    assert (tifffile.imread(out) == labels).mean() > 0.8
+
+
 def test_the_remedy_for_an_undeclared_fill_can_be_followed(segmenter, tmp_path):
     image = field(0, (100, 100))[0]
     image[:, 40:] = 0
