@@ -34,7 +34,7 @@ CURVES = {
     PEER: ([], (600, 2400)),
 }
 # Each changes the peer's best recipe so far, and stays if it does better.
-PEER_TRIALS = ([], ["objective=dinov2"], ["lr=3e-3"], ["local_count=6"], ["least_area=0.7"])
+PEER_TRIALS = ([], ["objective=dinov2"], ["lr=3e-3"], ["lr=4e-4"], ["local_count=4", "least_area=0.6"])
 TRIAL_STEPS = 600
 
 
