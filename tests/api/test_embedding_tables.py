@@ -123,10 +123,11 @@ def test_of_two_jobs_at_once_the_first_to_finish_leaves_its_whole_table(
 
 
 @pytest.mark.parametrize("names", [("plate", "well"), ("Metadata_Plate", "Metadata_Well"), ("Metadata_plate", "WELL")])
-def test_the_documented_recipe_runs_however_plate_and_well_are_spelled(names, pretrained, raw, tmp_path):
+def test_the_documented_recipe_runs_however_plate_and_well_are_spelled(names, pretrained, raw, tmp_path, monkeypatch):
     columns = dict(zip(names, (["p1"] * 3, ["A01", "A02", "A01"]), strict=True))
     plate = pack_arrays(tmp_path / "plate", raw, ["dna", "actin", "er"], **columns)
     recipe = re.findall(r"```python\n(.*?)```", (support.ROOT / "docs" / "api.md").read_text(), re.DOTALL)[-1]
     variables = {"table": icvit.embed(weights=pretrained, data=plate.address, out=tmp_path / "e.parquet")}
-    exec(recipe, variables)
+    monkeypatch.chdir(tmp_path)
+    exec(recipe, variables := variables | {"icvit": icvit})
     assert len(variables["wells"]) == 2

@@ -81,11 +81,12 @@ def test_channel_subsets_are_uniform_and_hcs_draws_every_count(sources):
     assert len(counts) == 4 and stats.chisquare(counts[1:]).pvalue > 1e-3
 
 
-def test_only_the_drawn_channel_is_read(sources, monkeypatch):
-    batches, reads, read_range = batches_of(sources[2:]), [], storage.read_range
+def test_only_the_drawn_channel_is_read(tmp_path, monkeypatch):
+    images = np.random.default_rng(0).integers(256, size=(8, 13, 64, 72), dtype=np.uint8)  # too large to share members
+    batches, reads, read_range = batches_of([pack_arrays(tmp_path / "bands", images)]), [], storage.read_range
     monkeypatch.setattr(storage, "read_range", lambda *place: reads.append(place[2]) or read_range(*place))
     batches(0)
-    assert len(reads) == 8 and max(reads) < 2 * 28 * 18
+    assert len(reads) == 8 and max(reads) < 2 * 64 * 72
 
 
 def test_planes_are_the_z_scores_of_the_drawn_channel_with_nan_at_the_mean(tmp_path):

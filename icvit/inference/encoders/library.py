@@ -67,6 +67,9 @@ class LibraryEncoder(Encoder):
         mean, std = torch.tensor([backbone.mean, backbone.std], dtype=dtype, device=self.device)[..., None, None]
         self.gain, self.offset = CONTRAST / std, (GREY - mean) / std
         self.size = self._fitting_size(library, request)
+        for layer in self.backbone.model.modules():
+            if type(layer) in (nn.Conv2d, nn.Linear):  # autocast would round their weights again for every batch
+                layer.to(hardware.DTYPES[self.precision])
 
     def _fitting_size(self, library: ModuleType, request: EncoderRequest) -> int:
         """Some models take only their own size, and only trying tells which."""
