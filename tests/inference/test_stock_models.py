@@ -10,7 +10,7 @@ import timm
 import torch
 import transformers
 from PIL import Image
-from support import DEVICES, pack_arrays, pack_stripes
+from support import DEVICES, PRETENDING, pack_arrays, pack_stripes
 
 import icvit
 from icvit.exporting.parts import record_in
@@ -59,7 +59,8 @@ def resnet(tmp_path_factory):
 
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("name", ["test_resnet", "test_vit", "swin_tiny_patch4_window7_224"])
-def test_rgb_features_are_timms(name, device, photos, tmp_path):
+def test_rgb_features_are_timms(name, device, photos, tmp_path, monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "enabled", not PRETENDING)  # the pretend GPU has none
     folder = save_timm(tmp_path / "model", name, **(SWIN if "swin" in name else {}))
     size = {} if "resnet" in name else {"img_size": 64}
     theirs = timm.create_model(f"local-dir:{folder}", pretrained=True, num_classes=0, **size).eval()
