@@ -32,6 +32,7 @@ CURVES = {
     "icvit, LeJEPA": (["method=lejepa"], (600,)),
     "icvit, DINOv2": ([], (600, 2400)),
     PEER: ([], (600, 2400)),
+    "untrained": ([], (0,)),
 }
 # Each changes the peer's best recipe so far, and stays if it does better.
 PEER_TRIALS = ([], ["objective=dinov2"], ["lr=3e-3"], ["lr=4e-4"], ["local_count=4", "least_area=0.6"])
@@ -90,14 +91,14 @@ def seconds_to(score, curve):
 
 
 def plot(curves, path):
-    figure = Figure(figsize=(6, 3.6), layout="constrained")
+    figure = Figure(figsize=(7, 3.6), layout="constrained")
     axes = figure.add_subplot(xscale="log", xlabel="Training seconds", ylabel="Validation accuracy, %")
     for name, points in curves.items():
         (line,) = axes.plot(*points.mean(axis=1).T, marker="o", label=name)
         axes.plot(*points.reshape(-1, 2).T, ".", color=line.get_color(), alpha=0.5)
     axes.xaxis.set_major_formatter("{x:g}")
     axes.grid(which="both", color="#e6e8ec")
-    axes.legend(frameon=False)
+    figure.legend(loc="outside right upper", frameon=False)
     figure.savefig(path, dpi=130)
 
 
@@ -116,7 +117,7 @@ def main():
     plot(curves, given.out / "time-to-score.png")
     if PEER in curves:
         seconds, best = max(curves[PEER].mean(axis=1), key=lambda found: found[1])
-        for name in (name for name in curves if name != PEER):
+        for name in (name for name in curves if name.startswith("icvit")):
             ours = seconds_to(best, curves[name].mean(axis=1))
             print(
                 f"{name} reaches the peer's best, {best:.1f}%, within {ours:.0f} s: {seconds / ours:.1f} times sooner"
