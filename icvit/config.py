@@ -16,7 +16,7 @@ import yaml
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from icvit.errors import UserError, require, suggest
+from icvit.errors import UserError, first_line, require, suggest
 
 Config = TypeVar("Config")
 Settings = dict[str, Any]  # dotted key -> the text that was typed, or a list or mapping of such
@@ -68,7 +68,7 @@ def build(schema: type[Config], settings: Settings) -> Config:
         try:
             OmegaConf.update(config, key, _prepare(text, _field_type(schema, key)), merge=False)
         except (OmegaConfBaseException, ValueError) as error:
-            raise UserError(f"{key}={text} is not valid: {str(error).splitlines()[0]}") from error
+            raise UserError(f"{key}={text} is not valid: {first_line(error)}") from error
     return typing.cast(Config, OmegaConf.to_object(config))
 
 

@@ -15,7 +15,7 @@ import joblib
 import torch
 from torch import Tensor
 
-from icvit.errors import UserError
+from icvit.errors import UserError, first_line
 
 Precision = Literal["auto", "bf16", "fp16", "fp32", "fp64"]
 AttentionKernel = Literal["auto", "products", "sums", "fused", "xformers"]
@@ -62,7 +62,7 @@ def cuda_problem() -> str | None:
             torch.cuda.init()  # it raises the cause
         torch.ones(1, device=_own_gpu()).add_(1).item()  # a build may lack kernels for this GPU
     except (RuntimeError, AssertionError) as error:
-        cause = str(error).strip().partition("\n")[0].partition(". ")[0]
+        cause = first_line(error).partition(". ")[0]
         return (
             f"torch {torch.__version__} cannot use a GPU ({cause}). It needs a build that suits the GPU and its driver."
         )

@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from icvit.errors import UserError, require
+from icvit.errors import UserError, first_line, require
 from icvit.hardware import AttentionKernel, widen
 from icvit.models.cpu_attention import chunked_attention
 
@@ -25,7 +25,7 @@ def use_kernel(kernel: AttentionKernel, device: torch.device) -> None:
             _xformers(*torch.zeros(3, 1, 1, 8, 64, dtype=torch.float16, device=device))
         except (ImportError, AttributeError, RuntimeError) as error:
             raise UserError(
-                f"attention=xformers cannot run ({str(error).splitlines()[0]}). It needs `pip install icvit[xformers]` "
+                f"attention=xformers cannot run ({first_line(error)}). It needs `pip install icvit[xformers]` "
                 "and an mslk build for this torch and GPU. Or use attention=auto."
             ) from error
     _chosen = kernel

@@ -23,7 +23,7 @@ class MultiViewObjective(Objective):
         super().__init__()
         self.config, self.backbone, self.loss = config, backbone, loss
         backbone.mask_token.requires_grad_(False)
-        self.widen = nn.Linear(2 * config.model.width, config.projector.hidden, bias=False)
+        self.expand = nn.Linear(2 * config.model.width, config.projector.hidden, bias=False)
         self.project = nn.Linear(config.projector.hidden, config.projector.width)
 
     def rule(self, parameter_name: str) -> ParameterRule:
@@ -37,7 +37,7 @@ class MultiViewObjective(Objective):
         images = render_batch(batch.planes, batch.oversized, batch.views, views.size or 0, dtype).flatten(0, 1)
         tokens = self.backbone(images, kept=batch.kept)[:, 0]
         features = torch.cat([tokens[:, 0], tokens[:, self.backbone.leading :].mean(dim=1)], dim=1)  # as in `embed`
-        hidden = widen(self.widen(features)).unflatten(0, (len(batch.directions), -1))
+        hidden = widen(self.expand(features)).unflatten(0, (len(batch.directions), -1))
         # Batch normalisation within a sub-batch, so that the number of processes changes nothing.
         hidden = F.layer_norm(hidden.mT, hidden.shape[1:2]).mT
         embeddings = rearrange(widen(self.project(F.gelu(hidden))), "g (n v) d -> g v n d", v=views.count)
