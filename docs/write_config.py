@@ -14,10 +14,12 @@ from icvit.evaluation.config import EvalConfig
 from icvit.inference.config import EmbedConfig, PredictConfig
 from icvit.launch.site import Site
 from icvit.methods import adaptive
-from icvit.methods.config import MethodConfig
 from icvit.methods.dino.config import PretrainConfig
 from icvit.methods.dino.config import adaptive_defaults as pretraining_defaults
+from icvit.methods.distill.config import DistillConfig
 from icvit.methods.multiview.config import MultiViewConfig
+from icvit.methods.pretraining import PretrainingConfig
+from icvit.methods.simdino import SimDinoConfig
 from icvit.methods.supervised.config import FinetuneConfig
 from icvit.methods.supervised.config import adaptive_defaults as finetuning_defaults
 from icvit.models.config import ViTConfig
@@ -45,8 +47,10 @@ SECTIONS = [  # title, opening, schema, and the schema whose keys it shares
         "pretrain, without a teacher",
         "For `method=coding-rate` and `method=lejepa`, beside the general ones above.\n\n",
         MultiViewConfig,
-        MethodConfig,
+        PretrainingConfig,
     ),
+    ("pretrain, SimDINO", "For `method=simdino`, where it differs from `dino`.\n\n", SimDinoConfig, PretrainConfig),
+    ("pretrain, distilling", "For `method=distill`, beside the general ones.\n\n", DistillConfig, PretrainingConfig),
     ("finetune", "", FinetuneConfig, None),
     ("embed", "", EmbedConfig, None),
     ("predict", "Those of `embed`, and:\n\n", PredictConfig, EmbedConfig),

@@ -7,7 +7,7 @@ import os
 import re
 import types
 import typing
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from importlib.resources import files
 from pathlib import Path
 from typing import Any, TypeVar
@@ -55,11 +55,10 @@ def gather(schema: type, words: Sequence[str]) -> Settings:
     return settings
 
 
-def peek(section: str, key: str, words: Sequence[str]) -> str | None:
-    """One setting that decides which schema the others have."""
-    return gather(
-        dataclasses.make_dataclass("Peek", [(key, str)], namespace={"section": section, "lax": True}), words
-    ).get(key)
+def peek(section: str, names: Iterable[str], words: Sequence[str]) -> Settings:
+    """What the words set under these top-level `names`, before the schema is known."""
+    known = [(name, dict[str, str]) for name in names]
+    return gather(dataclasses.make_dataclass("Peek", known, namespace={"section": section, "lax": True}), words)
 
 
 def build(schema: type[Config], settings: Settings) -> Config:

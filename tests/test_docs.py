@@ -28,6 +28,7 @@ from icvit.evaluation.config import EvalConfig
 from icvit.inference.config import EmbedConfig
 from icvit.launch.site import load_site
 from icvit.methods.dino.config import PretrainConfig
+from icvit.methods.distill.config import DistillConfig
 from icvit.methods.multiview.config import MultiViewConfig
 from icvit.methods.supervised.config import FinetuneConfig
 
@@ -40,6 +41,7 @@ TRAINING = ["steps=2", "accumulate=1", "group_size=null", "sinks=[]", "parallel=
 SMALL = {
     PretrainConfig: [*MICRO, *TRAINING],
     MultiViewConfig: [*MODEL, *BASICS, *TRAINING],
+    DistillConfig: [*MODEL, *BASICS, *TRAINING],
     FinetuneConfig: [*MODEL, *BASICS, *TRAINING, "encoder.layers=null"],
     EmbedConfig: ["input.size=16", "features.blocks=1", "compile=false"],
     EvalConfig: ["input.size=16", "features.blocks=1", "compile=false", "linear.steps=5"],

@@ -59,7 +59,7 @@ def test_a_toy_method_target_and_reader(tmp_path):
 
 def test_an_unknown_method_is_refused_with_those_of_its_command(data, tmp_path):
     (tmp_path / "mine.yaml").write_text("pretrain: {method: supervised}")
-    with pytest.raises(UserError, match=r"method=supervised is unknown\. Choose from: coding-rate, dino, lejepa\."):
+    with pytest.raises(UserError, match=r"method=supervised is unknown\. Choose from: coding-rate, dino, distill,"):
         pretrain(*MICRO, str(tmp_path / "mine.yaml"), data=data, out=tmp_path / "run")
 
 

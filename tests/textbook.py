@@ -53,9 +53,13 @@ def vit(weights, config, image, mask=None, path_scales=None):
     return norm(weights, "norm", x)
 
 
-def head(weights, x):
+def projected(weights, x):
     z = linear(weights, "mlp.4", F.gelu(linear(weights, "mlp.2", F.gelu(linear(weights, "mlp.0", x)))))
-    return F.normalize(z, dim=-1) @ (weights["gain"] * F.normalize(weights["directions"], dim=-1)).T
+    return F.normalize(z, dim=-1)
+
+
+def head(weights, x):
+    return projected(weights, x) @ (weights["gain"] * F.normalize(weights["directions"], dim=-1)).T
 
 
 def sinkhorn(logits):

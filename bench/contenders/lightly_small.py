@@ -38,14 +38,16 @@ class Recipe:
     batch_size: int = 32
     lr: float = 1e-3
     local_count: int = 2
-    least_area: float = 0.4  # of a global crop
+    size: int = VIT.image_size  # of a global crop
+    least_area: float = 0.4  # likewise
+    most_area: float = 1.0
     seed: int = 0
 
 
 class Planes(Dataset):
     def __init__(self, sources, recipe):
         self.rows = [(s, row["shard"], row["slot"]) for s in sources for row in s.table("train").to_pylist()]
-        whole = v2.RandomResizedCrop(VIT.image_size, (recipe.least_area, 1))
+        whole = v2.RandomResizedCrop(recipe.size, (recipe.least_area, recipe.most_area))
         self.crops = [whole] * 2 + [v2.RandomResizedCrop(VIT.image_size // 2, (0.15, 0.5))] * recipe.local_count
 
     def __len__(self):
@@ -89,12 +91,8 @@ class Distillation(nn.Module):
         self.cls_loss, self.patch_loss, self.koleo = DINOLoss(PROTOTYPES), IBOTPatchLoss(PROTOTYPES), KoLeoLoss()
 
     def forward(self, views):
-        student, teacher, whole, side = (
-            self.student,
-            self.teacher,
-            torch.cat(views[:2]),
-            VIT.image_size // VIT.patch_size,
-        )
+        student, teacher, whole = self.student, self.teacher, torch.cat(views[:2])
+        side = whole.shape[-1] // VIT.patch_size
         blocks = random_block_mask((len(whole), side, side)).to(whole.device) if self.masks else None
         hidden = nn.functional.pad(blocks.flatten(1), (1, 0)) if self.masks else None  # cls is never masked
         with torch.no_grad():

@@ -6,7 +6,6 @@ Each set needs labels and a test split. The same command again resumes.
 """
 
 import argparse
-import json
 import re
 from collections import defaultdict
 from pathlib import Path
@@ -17,22 +16,8 @@ from joblib import Parallel, delayed
 
 from eval.study import measure, page, plan
 from icvit import hardware
-from icvit.console import hushed, say
-from icvit.files import write_text
+from icvit.console import say
 from icvit.packing.sources import open_sources
-
-
-def remembered(run, function, *arguments):
-    """`function(run, *arguments)`, which is only called until it has once returned for these arguments."""
-    key = json.dumps([function.__name__, *arguments], default=str)
-    file = run.with_name(f"{run.name}.json")
-    known = json.loads(file.read_text()) if file.exists() else {}
-    if key not in known:
-        with hushed():
-            known[key] = function(run, *arguments)
-        write_text(file, json.dumps(known))
-        say(f"Done: {run.name}")
-    return known[key]
 
 
 class Study:
@@ -48,7 +33,7 @@ class Study:
 
     def run(self, tasks):
         """Each task is (table, row, run folder, function, arguments...)."""
-        answers = self.parallel(delayed(remembered)(*task[2:]) for task in tasks)
+        answers = self.parallel(delayed(measure.remembered)(*task[2:]) for task in tasks)
         for (table, row, *_), answer in zip(tasks, answers, strict=True):
             for column, values in answer.items():
                 self.results[table][row][column] |= values

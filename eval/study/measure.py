@@ -1,6 +1,7 @@
 """One training run and its scores. Each function returns {column: {set: value}}."""
 
 import itertools
+import json
 from pathlib import Path
 
 import numpy as np
@@ -12,15 +13,30 @@ from sklearn.preprocessing import StandardScaler
 
 import icvit
 from icvit import config as configs
+from icvit.console import hushed, say
 from icvit.data.shards import Source
 from icvit.evaluation.config import KnnConfig
 from icvit.evaluation.knn import knn_predict
+from icvit.files import write_text
 from icvit.methods.dino.config import PretrainConfig
 from icvit.methods.supervised.config import FinetuneConfig
 from icvit.runs.run import Run
 
 MOST_FOLDS = 4
 EAGER = [] if torch.cuda.is_available() else ["compile=false"]  # so that a machine's compiler changes no figure
+
+
+def remembered(run, function, *arguments):
+    """`function(run, *arguments)`, which is only called until it has once returned for these arguments."""
+    key = json.dumps([function.__name__, *arguments], default=str)
+    file = run.with_name(f"{run.name}.json")
+    known = json.loads(file.read_text()) if file.exists() else {}
+    if key not in known:
+        with hushed():
+            known[key] = function(run, *arguments)
+        write_text(file, json.dumps(known))
+        say(f"Done: {run.name}")
+    return known[key]
 
 
 def encoder(run, weights, settings, pooled, scored):

@@ -10,8 +10,8 @@ ENCODERS = {
     "tiny, untrained": (None, ["tiny", "steps=0"]),
     "dino, 600 steps": (None, ["tiny", "dino", SHORT]),
     "ibot, 600 steps": (None, ["tiny", "ibot", SHORT]),
-    BASELINE: (None, ["tiny", SHORT]),
-    **{f"tiny, seed {seed}": (None, ["tiny", f"seed={seed}"]) for seed in SEEDS},
+    BASELINE: (None, ["tiny", "dinov2", SHORT]),
+    **{f"tiny, seed {seed}": (None, ["tiny", "dinov2", f"seed={seed}"]) for seed in SEEDS},
     "DINOv2-small, stock": (STOCK, ["steps=0"]),
     CONTINUED: (STOCK, ["steps=720", "batch_size=32"]),
 }

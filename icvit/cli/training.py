@@ -27,8 +27,10 @@ def pretrain(settings: tuple[str, ...], **arguments: Any) -> None:
     """Pretrain a ViT on one random channel per image.
 
     \b
-    Objectives: dinov2 (default), ibot, dino.
-    Sizes: vit-s16 (default), vit-s8, vit-b16, vit-l16, and tiny for a laptop.
+    Objectives: dinov2 (default), ibot, dino; or method=coding-rate, lejepa or simdino.
+    Sizes: vit-s16 (default), vit-s8, vit-b16, vit-l16.
+    For a laptop: tiny, which trains with the coding rate unless told otherwise.
+    From a stock model: method=distill teacher=hf:facebook/dinov2-small.
 
     \b
     Example:

@@ -14,7 +14,8 @@ from icvit.console import hushed, say
 from icvit.data.loader import stream
 from icvit.errors import require, suggest
 from icvit.files import Addresses
-from icvit.methods.base import DEFAULT_METHODS, Method
+from icvit.methods.base import Method
+from icvit.training.request import DEFAULT_METHODS
 from icvit.training.timing import time_steps
 from icvit.training.trainer import make_trainer
 

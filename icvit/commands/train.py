@@ -8,7 +8,7 @@ import torch
 from icvit import distributed, hardware
 from icvit.console import hushed
 from icvit.files import Addresses
-from icvit.methods.base import choose_method
+from icvit.methods.choice import choose_method
 from icvit.training.request import RunRequest
 from icvit.training.train import train
 
@@ -27,7 +27,7 @@ def open_run(
     command: str, *settings: str, data: Addresses, out: str | Path, weights: str | Path | None = None
 ) -> RunRequest[Any]:
     """Resolve the settings, data and weights of a new or resumed run. Nothing is written."""
-    return RunRequest(choose_method(command, settings), settings, data, out, weights)
+    return RunRequest(choose_method(command, settings, out, bool(weights)), settings, data, out, weights)
 
 
 def dry_run(command: str, *settings: str, **arguments: Any) -> RunRequest[Any]:

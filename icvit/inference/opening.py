@@ -105,8 +105,10 @@ class NamedEncoder:
         config: EmbedConfig,
         device: torch.device,
         self_contained: bool,
+        side: int | None = None,
     ) -> Encoder:
-        request = EncoderRequest(self.address, source, _names(source, channels, config), config, device, self_contained)
+        names = _names(source, channels, config)
+        request = EncoderRequest(self.address, source, names, config, device, self_contained, side)
         if self.function:
             return Function(request, self.function)
         encoder: Encoder

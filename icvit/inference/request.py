@@ -26,6 +26,7 @@ class EncoderRequest:
     config: EmbedConfig
     device: torch.device
     self_contained: bool  # the job compares the source only with itself, so its scaling and size may follow the source
+    side: int | None = None  # of the images that it will be given, if they are not the source's own
 
     @property
     def argument(self) -> str:
@@ -74,5 +75,5 @@ class EncoderRequest:
             return given.size or min(own, given.max_size or own)
         if not (self.self_contained or has_one_size(self.source)):  # the next plate's typical side may be another
             return own
-        side = typical_side([self.source], long=given.fit != "crop")
+        side = self.side or typical_side([self.source], long=given.fit != "crop")
         return min(own, max(round(side / stride), math.ceil(LEAST_SIZE / stride)) * stride)

@@ -16,10 +16,9 @@ from icvit.files import require_writable
 from icvit.inference.config import EmbedConfig, PredictConfig
 from icvit.inference.opening import NamedEncoder, load_all
 from icvit.launch.sweep import Command
-from icvit.methods.base import DEFAULT_METHODS
 from icvit.packing.sources import open_sources
 from icvit.runs.status import Status
-from icvit.training.request import RunRequest
+from icvit.training.request import DEFAULT_METHODS, RunRequest
 
 TRAINING = tuple(DEFAULT_METHODS)
 SCORING = {"embed": EmbedConfig, "predict": PredictConfig, "eval": EvalConfig}

@@ -8,7 +8,7 @@ import pyarrow as pa
 import torch
 
 from icvit import config as configs
-from icvit import distributed, plugins
+from icvit import distributed
 from icvit.console import say
 from icvit.data.loader import TrainingSamples
 from icvit.data.order import source_shares
@@ -30,7 +30,6 @@ from icvit.weights.strict import load_strictly
 
 Config = TypeVar("Config", bound=MethodConfig)
 Validate = Callable[[int], dict[str, float]]  # the scores after so many steps
-DEFAULT_METHODS = {"pretrain": "dino", "finetune": "supervised"}
 
 
 class Method(Generic[Config]):
@@ -53,7 +52,7 @@ class Method(Generic[Config]):
         first_release: bool = False,
     ) -> None:
         self.config, self.sources, self.start, self.first_release = config, sources, start, first_release
-        self.rows = self.train_rows()
+        self.device, self.rows = device, self.train_rows()
         self.sizes = [len(rows) for rows in self.rows] if self.rows else [source.count("train") for source in sources]
         self.shares, size = source_shares(sources, config.data.weights, self.sizes), config.group_size or 1
         self.samples = TrainingSamples(sources, self.shares, config.data.normalize, config.seed, size, self.rows)
@@ -128,9 +127,3 @@ class Method(Generic[Config]):
                 f"{share * steps * config.batch_size / rows:,.1f} times; {len(channels)} {dtype} channels "
                 f"from {min(channel.min for channel in channels):g} to {max(channel.max for channel in channels):g}"
             )
-
-
-def choose_method(command: str, words: Sequence[str]) -> type[Method[Any]]:
-    """The method that a command's presets, files and pairs name."""
-    methods = {name: kind for name, kind in plugins.implementations(Method).items() if kind.schema.section == command}
-    return plugins.choose(methods, configs.peek(command, "method", words) or DEFAULT_METHODS[command], "method")

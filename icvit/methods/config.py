@@ -13,7 +13,7 @@ from icvit.training.footprint import Footprint
 
 @dataclass
 class MethodConfig(TrainingConfig):
-    method: str = ""  # the way to train; extending.md says how to add one
+    method: str = ""  # the way to train. pretraining.md lists them and explains auto; extending.md adds one
     model: ViTConfig = field(default_factory=ViTConfig)
     drop_path: BelowOne = 0.1  # the chance that an image skips a branch of a block
     data: DataConfig = field(default_factory=DataConfig)

@@ -27,6 +27,8 @@ if TYPE_CHECKING:
 
 Config = TypeVar("Config", bound="MethodConfig")
 
+DEFAULT_METHODS = {"pretrain": "dino", "finetune": "supervised"}
+
 # These change how a run goes, not what it learns, so they may differ when it resumes.
 HARMLESS = (
     *("workers", "compile", "cuda_graph", "attention", "accumulate", "parallel", "recompute"),
@@ -50,6 +52,8 @@ class RunRequest(Generic[Config]):
     ) -> None:
         self.method, schema = method, method.schema
         self.settings, self.run = configs.gather(schema, words), Run(Path(out).expanduser())
+        if "method" in self.settings:
+            self.settings["method"] = method.name  # in place of auto
         requested = configs.build(schema, self.settings)  # a typo should not wait for the data to be packed
         require_installed(requested.sinks)
         self.restarts = distributed.on_first(self._has_nothing_to_resume)
@@ -109,6 +113,8 @@ class RunRequest(Generic[Config]):
         saved, schema = self.run.record(), type(requested)
         for key, what in (("job", "command"), ("data", "data"), ("weights", "--weights")):
             self._refuse_if(saved[key] != self.record[key], [f"{what}: {saved[key]} -> {self.record[key]}"])
+        method = yaml.safe_load(self.run.config_file.read_bytes()).get("method") or DEFAULT_METHODS[schema.section]
+        self._refuse_if(method != requested.method, [f"method: {method} -> {requested.method}"])
         # Both commands are read with today's defaults, so that only what the user changed shows.
         original = configs.build(schema, saved["settings"])
         config = configs.build(schema, ADDED | configs.gather(schema, [str(self.run.config_file)]))

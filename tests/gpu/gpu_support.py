@@ -7,7 +7,7 @@ from icvit import config as configs
 from icvit.data.loader import stream
 from icvit.methods.dino.config import PretrainConfig
 from icvit.methods.dino.method import Dino
-from icvit.methods.dino.objective import Distillation
+from icvit.methods.dino.objective import DinoObjective
 from icvit.methods.supervised.config import FinetuneConfig
 from icvit.methods.supervised.method import Supervised
 from icvit.models.vit import ViT
@@ -21,7 +21,7 @@ def build(sources, recipe, device, precision, compiled=False):
     if job == "pretrain":
         config = configs.load(PretrainConfig, [*MICRO, *words, f"precision={precision}"])
         config.resolve(0)
-        task = Distillation(config, ViT(config.model))
+        task = DinoObjective(config, ViT(config.model))
         batches = Dino(config, sources, None, torch.device("cpu")).batches
     else:
         config = configs.load(FinetuneConfig, [*MODEL, *BASICS, *words, f"precision={precision}"])

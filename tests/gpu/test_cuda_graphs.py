@@ -174,12 +174,11 @@ def test_a_cuda_process_that_stops_compiling_within_a_step_repeats_no_all_reduce
     assert shapes == expected_shapes and loss == pytest.approx(expected_loss, rel=1e-4)
 
 
-@pytest.mark.parametrize("method", ["coding-rate", "lejepa"])
-def test_cuda_graphs_replay_the_objectives_without_a_teacher(method, data, tmp_path):
+@pytest.mark.parametrize("method", ["coding-rate", "lejepa", "simdino", "distill teacher=random,model.depth=1"])
+def test_cuda_graphs_replay_the_objectives_without_prototypes(method, data, tmp_path):
     def losses(graphs):
-        request = open_run(
-            "pretrain", f"method={method}", *MODEL, *BASICS, f"cuda_graph={graphs}", data=data[0], out=tmp_path
-        )
+        words = [*f"method={method}".split(), *MODEL, *BASICS, f"cuda_graph={graphs}"]
+        request = open_run("pretrain", *words, data=data[0], out=tmp_path)
         built = request.build(torch.device("cuda"))
         logged = take_steps(trainer := make_trainer(built, torch.device("cuda")), built.batches, 4)
         assert bool(trainer.graphs and trainer.graphs.captured) == graphs

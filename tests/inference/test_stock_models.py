@@ -10,10 +10,11 @@ import timm
 import torch
 import transformers
 from PIL import Image
-from support import DEVICES, PRETENDING, pack_arrays, pack_stripes
+from support import BASICS, DEVICES, MODEL, PRETENDING, pack_arrays, pack_stripes
 
 import icvit
 from icvit.exporting.parts import record_in
+from icvit.runs.run import Run
 from icvit.weights.foreign.huggingface import library_of
 
 MEAN, STD = (0.3, 0.5, 0.6), (0.2, 0.25, 0.4)
@@ -171,6 +172,13 @@ def test_a_table_keeps_the_models_own_size_where_images_differ(resnet, tmp_path)
     source = pack_arrays(tmp_path / "cells", [PHOTOS[0], PHOTOS[1, :, :40]], ["red", "green", "blue"]).address
     embedded(resnet, source, tmp_path / "e.parquet")
     assert record_in(tmp_path / "e.parquet")["settings"]["input"]["size"] == 160
+
+
+@pytest.mark.slow
+def test_a_librarys_model_teaches_at_the_students_size(resnet, photos, tmp_path, capsys):
+    words = ["method=distill", f"teacher={resnet}", *MODEL, *BASICS, "model.image_size=128", "model.patch_size=16"]
+    run = icvit.pretrain(*words, "steps=2", data=photos, out=tmp_path / "run")
+    assert "at 128 px into" in capsys.readouterr().err and 0.5 < Run(run).metrics()[-1]["loss"] < 2
 
 
 def test_code_beside_a_model_never_runs(photos, tmp_path):

@@ -46,15 +46,18 @@ def test_views_come_to_agree_and_the_run_is_a_backbone(method, data, tmp_path):
     run = icvit.pretrain(method, *SMALL, "steps=60", "log_every=10", "eval_every=60", data=data, out=tmp_path / "run")
     first, *_, last = (row for row in Run(run).metrics() if "loss" in row)
     assert last["loss"] < first["loss"] and last["agreement_loss"] < first["agreement_loss"] and "knn/cells" in last
+    assert 2 < last["feature_rank"] < 8
     assert icvit.evaluate("knn", "features.levels=false", weights=run, data=data[0])[0]["accuracy"] == 1
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("method", METHODS)
-def test_micro_batches_and_a_resume_change_nothing(method, data, tmp_path):
+@pytest.mark.parametrize("method", ["coding-rate channels.mode=hcs", "lejepa", "simdino", "distill teacher={}"])
+def test_micro_batches_and_a_resume_change_nothing(method, data, pretrained, tmp_path):
+    words = f"method={method.format(pretrained)}".split()
+
     def train(out, *settings):
         fixed = ["precision=fp64", "group_size=4", "drop_path=0.2", "checkpoint_every=2", "eval_every=0"]
-        return icvit.pretrain(method, *SMALL, *fixed, *settings, data=data, out=tmp_path / out)
+        return icvit.pretrain(*words, *MODEL, *BASICS, *fixed, *settings, data=data, out=tmp_path / out)
 
     whole = final_tensors(run := train("whole"))
     assert_same_tensors(final_tensors(train("split", "accumulate=2")), whole, 1e-9)

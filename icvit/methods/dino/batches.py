@@ -1,6 +1,5 @@
 """Pretraining batches: a random channel of each image, with the parameters of its crops and masks."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -8,14 +7,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from icvit.data.augment.canvas import Oversized, pad_and_stack
+from icvit.data.augment.canvas import Oversized
 from icvit.data.augment.drop_path import draw_kept
-from icvit.data.augment.views import Views, draw_views
+from icvit.data.augment.views import Views
 from icvit.data.loader import TrainingSamples, concatenate
-from icvit.data.order import Stream, generator
 from icvit.distributed import BatchLayout
 from icvit.methods.dino.config import GLOBAL_CROPS, PretrainConfig
 from icvit.methods.dino.masks import MaskConfig, draw_masks
+from icvit.methods.planes import PlaneReader, SubBatch
 
 
 class Masks(NamedTuple):
@@ -46,52 +45,30 @@ class MultiCropBatches:
     drop_rates: list[float]
 
     def __post_init__(self) -> None:
-        self.most_channels = self.config.channels.most(self.samples.sources)
+        self.read = PlaneReader(self.samples, self.config.channels, self.config.model.image_size)
 
     def __call__(self, step: int) -> list[MultiCropBatch]:
-        count = self.most_channels
-        if self.config.channels.mode == "hcs":
-            count = int(generator(self.samples.seed, Stream.STEP, step).integers(1, count + 1))
-        return [self._micro_batch(sub_batches, count) for sub_batches in self.layout.sub_batches(step)]
+        return [self._micro_batch(self.read(step, numbers)) for numbers in self.layout.sub_batches(step)]
 
-    def _micro_batch(self, sub_batches: range, channel_count: int) -> MultiCropBatch:
-        images, rngs, parts = [], [], []
-        for number in sub_batches:
-            samples, rng = self.samples.sub_batch(number)
-            channels = self._draw_channels(rng, [sample.source for sample in samples], channel_count)
-            read = [
-                self.samples.read(*pair, self.config.model.image_size)
-                for pair in zip(samples, channels.tolist(), strict=True)
-            ]
-            planes, scaled = zip(*read, strict=True)
-            origins = torch.tensor([sample.source for sample in samples]), torch.from_numpy(channels)
-            parts.append((*origins, *self._draw_views(rng, planes, np.stack([each.zeros for each in scaled]))))
-            images += planes
-            rngs.append(rng)
-        size, local_count = self.layout.group_size, self.config.crops.local_count
-        canvas, oversized = pad_and_stack(images, self.config.model.image_size)
+    def _micro_batch(self, parts: list[SubBatch]) -> MultiCropBatch:
+        size, local_count, rngs = self.layout.group_size, self.config.crops.local_count, [part.rng for part in parts]
+        canvas, oversized = self.read.canvas(parts)
         return MultiCropBatch(
             canvas,
             oversized,
-            *concatenate(parts),
+            *concatenate([self._draw_crops(part) for part in parts]),
             global_kept=draw_kept(rngs, size * GLOBAL_CROPS, self.drop_rates),
             local_kept=draw_kept(rngs, size * local_count, self.drop_rates) if local_count else [],
             masks=self._draw_masks(rngs, self.config.masks) if self.config.loss.patch else None,
         )
 
-    def _draw_channels(self, rng: np.random.Generator, sources: list[int], count: int) -> np.ndarray:
-        """(B, count): a uniform subset of each image's channels, in their stored order."""
-        available = np.array([len(self.samples.sources[source].channel_names) for source in sources])
-        keys = rng.random((len(sources), available.max())) + (np.arange(available.max()) >= available[:, None])
-        return np.sort(keys.argsort()[:, :count])
-
-    def _draw_views(
-        self, rng: np.random.Generator, planes: Sequence[np.ndarray], zeros: np.ndarray
-    ) -> tuple[Views, Views]:
-        sizes, crops = np.array([image.shape[1:] for image in planes]), self.config.crops
+    def _draw_crops(self, part: SubBatch) -> tuple[Tensor, Tensor, Views, Views]:
+        crops, augment = self.config.crops, self.config.augment
         return (
-            draw_views(rng, sizes, zeros, crops.global_area, list(crops.blur[:2]), self.config.augment),
-            draw_views(rng, sizes, zeros, crops.local_area, [crops.blur[2]] * crops.local_count, self.config.augment),
+            torch.from_numpy(part.sources),
+            torch.from_numpy(part.channels),
+            part.views(crops.global_area, list(crops.blur[:2]), augment),
+            part.views(crops.local_area, [crops.blur[2]] * crops.local_count, augment),
         )
 
     def _draw_masks(self, rngs: list[np.random.Generator], config: MaskConfig) -> Masks:

@@ -3,27 +3,22 @@
 import math
 
 import torch
-from torch import Tensor
 
+from icvit.methods import rank
 from icvit.methods.dino.prototypes import Targets
+from icvit.methods.rank import LEAST_ROWS, MAX_ROWS
 
-MAX_ROWS = 256  # images that the signals are measured on
 
-
-def measure(features: Tensor, targets: Targets) -> dict[str, float]:
-    """Signals from the teacher's cls features (B, D) and its targets for the same crops."""
+def measure(targets: Targets) -> dict[str, float]:
+    """Signals from the teacher's targets for the cls tokens."""
     probabilities = targets._replace(features=targets.features[:MAX_ROWS, :1]).probabilities()[:, 0]
-    spread = features[:MAX_ROWS].double().cpu()
-    if not (spread.isfinite().all() and probabilities.isfinite().all()):
+    if not probabilities.isfinite().all():
         return {}
-    strengths = torch.linalg.svdvals(spread - spread.mean(dim=0))
     return {
         # As a share of the entropy of a uniform choice.
         "teacher_entropy": torch.special.entr(probabilities).sum(dim=1).mean().item() / math.log(len(targets.bias)),
         # Distinct favourite prototypes, as a share of the most there could be.
         "prototype_use": len(probabilities.argmax(dim=1).unique()) / min(probabilities.shape),
-        # The effective rank (Roy and Vetterli): at most the batch size less one, and the width.
-        "feature_rank": torch.special.entr(strengths / strengths.sum().clamp(min=1e-12)).sum().exp().item(),
     }
 
 
@@ -33,13 +28,9 @@ def diagnose(row: dict[str, float], rows_measured: int) -> str | None:
             "uniform collapse: the teacher gives every prototype the same probability, so there is nothing to learn. "
             "Lower teacher.temperature or optimizer.lr, or use loss.targets=sinkhorn."
         )
-    if rows_measured < 8:  # too few images to tell the other two
-        return None
-    if row.get("prototype_use", 1) * min(rows_measured, MAX_ROWS) <= 1:
+    if rows_measured >= LEAST_ROWS and row.get("prototype_use", 1) * min(rows_measured, MAX_ROWS) <= 1:
         return (
             "collapse to one prototype: the teacher gives all images the same answer. "
             "Raise teacher.temperature, or use loss.targets=sinkhorn."
         )
-    if row.get("feature_rank", math.inf) < 2:
-        return "dimensional collapse: the features of all images lie along one line. Lower optimizer.lr."
-    return None
+    return rank.diagnose(row, rows_measured)

@@ -1,4 +1,4 @@
-"""The settings of `icvit pretrain`. The defaults are DINOv2 on a ViT-S/16."""
+"""The settings of `method=dino`. The defaults are DINOv2 on a ViT-S/16."""
 
 import math
 from collections.abc import Sequence
@@ -12,10 +12,10 @@ from icvit.data.augment.views import AugmentConfig
 from icvit.data.shards import Source
 from icvit.errors import require
 from icvit.methods.adaptive import Values, by_length, rates
-from icvit.methods.config import MethodConfig
 from icvit.methods.dino.heads import HeadConfig
 from icvit.methods.dino.masks import MaskConfig
-from icvit.ranges import Areas, BelowOne, Count, Natural, NonNegative, Positive, Share
+from icvit.methods.pretraining import PretrainingConfig
+from icvit.ranges import Areas, BelowOne, Natural, NonNegative, Positive, Share
 from icvit.training.footprint import Footprint
 
 GLOBAL_CROPS = 2
@@ -30,36 +30,6 @@ class CropConfig:
     local_size: int | None = None  # null is 3/7 of a global crop, in whole patches: 96 for 224
     local_area: Areas = (0.05, 0.32)  # their share of the image
     blur: tuple[Share, Share, Share] = (1.0, 0.1, 0.5)  # chance for the first global crop, the second, local ones
-
-
-@dataclass
-class ChannelConfig:
-    # random: `count` channels an image. hcs: as many, drawn anew each step. all: every channel, as one sequence.
-    # fused: every channel, in an early-fusion ViT.
-    mode: Literal["random", "hcs", "all", "fused"] = "random"
-    count: Count = 1  # channels an image, for mode=random
-
-    def __post_init__(self) -> None:
-        require(self.count == 1 or self.mode == "random", "channels.count only applies to channels.mode=random.")
-
-    def most(self, sources: Sequence[Source]) -> int:
-        """The most channels that an image brings to a step. All images of a step bring equally many."""
-        fewest = min(sources, key=lambda source: len(source.channel_names))
-        available = len(fewest.channel_names)
-        require(
-            self.count <= available,
-            f"channels.count={self.count}, but {fewest.name} has only {available}. Lower it or leave that source out.",
-        )
-        for source in sources:
-            require(
-                self.mode != "all" or len(source.channel_names) == available,
-                f"channels.mode=all needs sources with equally many channels; {source.name} and {fewest.name} differ.",
-            )
-            require(
-                self.mode != "fused" or source.channel_names == fewest.channel_names,
-                f"channels.mode=fused needs the same channels in every source; {source.name} and {fewest.name} differ.",
-            )
-        return self.count if self.mode == "random" else available
 
 
 @dataclass
@@ -80,9 +50,7 @@ class TeacherConfig:
 
 
 @dataclass
-class PretrainConfig(MethodConfig):
-    section = "pretrain"
-
+class PretrainConfig(PretrainingConfig):
     method: str = "dino"
     drop_path: BelowOne = 0.1  # the chance that an image skips a branch of a student's block
     drop_path_uniform: bool = True  # the same rate in every block, or rising from 0 to the rate
@@ -90,7 +58,6 @@ class PretrainConfig(MethodConfig):
     head_warmup: Share | None = None  # share of the run that trains only the new heads; null is 0.1 with --weights
     loss: LossConfig = field(default_factory=LossConfig)
     teacher: TeacherConfig = field(default_factory=TeacherConfig)
-    channels: ChannelConfig = field(default_factory=ChannelConfig)
     crops: CropConfig = field(default_factory=CropConfig)
     augment: AugmentConfig = field(default_factory=AugmentConfig)
     masks: MaskConfig = field(default_factory=MaskConfig)

@@ -26,9 +26,7 @@ class HeadConfig:
         return self.hidden * (width + self.hidden + self.bottleneck) + self.bottleneck * self.prototypes
 
 
-class ProjectionHead(nn.Module):
-    """Logits are `head(features) @ head.prototypes().T`. The loss forms them, a few rows at a time."""
-
+class Projector(nn.Module):
     def __init__(self, width: int, config: HeadConfig) -> None:
         super().__init__()
         self.mlp = nn.Sequential(
@@ -39,13 +37,20 @@ class ProjectionHead(nn.Module):
             nn.Linear(config.hidden, config.bottleneck),
         )
         init_linear_layers(self.mlp)
-        bound = config.bottleneck**-0.5
-        self.directions = nn.Parameter(torch.empty(config.prototypes, config.bottleneck).uniform_(-bound, bound))
-        self.gain = nn.Parameter(torch.ones(config.prototypes, 1), requires_grad=config.learn_gain)
 
     def forward(self, features: Tensor) -> Tensor:
         """(n, D) -> (n, bottleneck), of length one."""
         return F.normalize(widen(self.mlp(features)), dim=-1)
+
+
+class ProjectionHead(Projector):
+    """Logits are `head(features) @ head.prototypes().T`. The loss forms them, a few rows at a time."""
+
+    def __init__(self, width: int, config: HeadConfig) -> None:
+        super().__init__(width, config)
+        bound = config.bottleneck**-0.5
+        self.directions = nn.Parameter(torch.empty(config.prototypes, config.bottleneck).uniform_(-bound, bound))
+        self.gain = nn.Parameter(torch.ones(config.prototypes, 1), requires_grad=config.learn_gain)
 
     @compilable()
     def prototypes(self) -> Tensor:

@@ -1,200 +1,63 @@
-"""Self-distillation. DINO, iBOT and DINOv2 are this one objective with different loss weights."""
-
-import copy
-from collections.abc import Sequence
-from typing import Literal, NamedTuple
+"""DINO, iBOT and DINOv2: self-distillation through prototypes, with different loss weights."""
 
 import torch
-from einops import rearrange
-from torch import Tensor, nn
+from torch import Tensor
 from torch.utils._pytree import tree_map
 
-from icvit.data.augment.canvas import render_batch
-from icvit.data.augment.views import Views
 from icvit.hardware import matmul_dtype
 from icvit.methods.dino import collapse
-from icvit.methods.dino.batches import Masks, MultiCropBatch
-from icvit.methods.dino.config import GLOBAL_CROPS, PretrainConfig
-from icvit.methods.dino.heads import HeadConfig, ProjectionHead
-from icvit.methods.dino.koleo import koleo
+from icvit.methods.dino.config import PretrainConfig
+from icvit.methods.dino.heads import ProjectionHead
 from icvit.methods.dino.prototypes import Targets, cross_entropy, mean_logits, sinkhorn_bias
-from icvit.methods.layer_decay import backbone_rule
-from icvit.models.vit import KeptPaths, ViT
-from icvit.training.objective import Objective, ParameterRule
-from icvit.training.schedules import cosine, ramp
-
-Kind = Literal["cls", "patch"]  # the tokens that a loss reads
+from icvit.methods.dino.self_distillation import DistillationBatch, Kind, Network, Rows, SelfDistillation, Tokens
+from icvit.models.vit import ViT
+from icvit.training.schedules import ramp
 
 
-class Rows(NamedTuple):
-    """The tokens of the global crops that the losses read: each crop's cls, then the masked patches."""
-
-    wanted: Tensor  # (2B + M,), into the flattened tokens
-    weights: dict[Kind, Tensor]  # (B,) and (M,): each row's weight in its loss; 0 for padding
-
-
-class Crops(NamedTuple):
-    """A rendered micro-batch. Its shapes do not depend on the images' sizes."""
-
-    whole: Tensor  # the global crops, (2B, C, H, W)
-    local: Tensor | None
-    whole_kept: KeptPaths
-    local_kept: KeptPaths
-    masks: Masks | None
-
-
-class DistillationBatch(NamedTuple):
-    """A micro-batch, with the teacher's targets."""
-
-    crops: Crops
-    rows: Rows
-    targets: dict[Kind, Targets]
-
-
-class Network(nn.Module):
-    """A backbone with its heads: the student, or the teacher."""
-
-    def __init__(self, backbone: ViT, head: HeadConfig, kinds: Sequence[Kind]) -> None:
-        super().__init__()
-        self.backbone = backbone
-        self.head_of = {kind: "cls" if head.shared else kind for kind in kinds}
-        width = backbone.config.width
-        self.heads = nn.ModuleDict({name: ProjectionHead(width, head) for name in sorted(set(self.head_of.values()))})
-
-    def project(self, features: dict[Kind, Tensor]) -> dict[Kind, Tensor]:
-        """(n, V, D) -> (n, V, d) for each kind of token."""
-        return {kind: self.heads[self.head_of[kind]](values) for kind, values in features.items()}
-
-    def prototypes(self) -> dict[Kind, Tensor]:
-        computed = {name: head.prototypes() for name, head in self.heads.items()}  # type: ignore[operator]
-        return {kind: computed[name] for kind, name in self.head_of.items()}
-
-
-class Distillation(Objective):
-    pairs: Tensor
+class DinoObjective(SelfDistillation[Targets]):
+    head, diagnose = ProjectionHead, staticmethod(collapse.diagnose)
     centres: Tensor
     temperature: Tensor  # the teacher's, in this step
-    ema_rate: Tensor  # one less the teacher's momentum
 
     def __init__(self, config: PretrainConfig, backbone: ViT) -> None:
-        super().__init__()
-        self.config, self.steps = config, config.steps or 0
-        self.kinds: list[Kind] = ["cls", "patch"] if config.loss.patch else ["cls"]
-        backbone.mask_token.requires_grad_("patch" in self.kinds)
-        self.student = Network(backbone, config.head, self.kinds)
-        self.teacher = copy.deepcopy(self.student).requires_grad_(False)
-        # Each student view learns from the teacher's global views other than itself.
-        self.register_buffer("pairs", 1 - torch.eye(GLOBAL_CROPS + config.crops.local_count, GLOBAL_CROPS), False)
+        super().__init__(config, backbone)
         self.register_buffer("centres", torch.zeros(len(self.kinds), config.head.prototypes))
         self.register_buffer("temperature", torch.ones(()), False)
-        self.register_buffer("ema_rate", torch.zeros(()), False)
         self._mean_logits: list[Tensor] = []
-        self._latest: tuple[Tensor, Targets] | None = None
-
-    def rule(self, parameter_name: str) -> ParameterRule:
-        _, part, name = parameter_name.split(".", 2)
-        if part == "backbone":
-            rule = backbone_rule(self.student.backbone, name, self.config.optimizer)
-            return rule._replace(frozen_steps=round((self.config.head_warmup or 0) * self.steps))
-        head, layer = name.split(".", 1)
-        frozen_steps = 0 if layer.startswith("mlp") else round(self.config.head.freeze * self.steps)
-        return ParameterRule(head, frozen_steps=frozen_steps)
+        self._latest: Targets | None = None
 
     def schedule(self, step: int) -> None:
+        super().schedule(step)
         teacher = self.config.teacher
         self.temperature.fill_(ramp(*teacher.temperature, step, round(teacher.temperature_warmup * self.steps)))
-        self.ema_rate.fill_(1 - cosine(*teacher.momentum, step, self.steps))
 
-    def prepare(self, micro_batches: Sequence[MultiCropBatch]) -> list[DistillationBatch]:
-        """Run the teacher on every micro-batch first: Sinkhorn and the centres must see the whole global batch."""
-        staged = [self._crops(batch) for batch in micro_batches]
-        rows = [self._rows(crops) for crops in staged]
-        features = [
-            self._split(self.teacher.backbone(crops.whole, wanted=read.wanted), read)
-            for crops, read in zip(staged, rows, strict=True)
-        ]
-        targets = self._targets([self.teacher.project(part) for part in features], rows)
-        self._keep_for_report((features[0]["cls"][:, 0], targets[0]["cls"]))
-        return [DistillationBatch(*parts) for parts in zip(staged, rows, targets, strict=True)]
-
-    def forward(self, batch: DistillationBatch) -> tuple[Tensor, dict[str, Tensor]]:
-        crops, config, backbone = batch.crops, self.config, self.student.backbone
-        hidden = crops.masks.hidden if crops.masks else None
-        features = self._split(backbone(crops.whole, hidden, crops.whole_kept, batch.rows.wanted), batch.rows)
-        losses = {}
-        if config.loss.koleo:
-            sub_batches = rearrange(features["cls"], "(g n) v d -> v g n d", n=config.group_size)
-            losses["koleo"] = koleo(sub_batches).mean(dim=1).sum()
-        if crops.local is not None:
-            local = backbone(crops.local, kept=crops.local_kept, wanted=1)
-            local = rearrange(local, "(b v) 1 1 d -> b v d", v=config.crops.local_count)
-            features["cls"] = torch.cat([features["cls"], local], dim=1)
-        prototypes, pairs = self.student.prototypes(), {"cls": self.pairs, "patch": self.pairs.new_ones(1, 1)}
-        for kind, projected in self.student.project(features).items():
-            student = projected / config.loss.student_temperature
-            weights = batch.rows.weights[kind]
-            losses[kind] = cross_entropy(student, prototypes[kind], batch.targets[kind], pairs[kind], weights)
-        total = torch.stack([getattr(config.loss, name) * value for name, value in losses.items()]).sum()
-        return total, {f"{name}_loss": value for name, value in losses.items()}
+    def losses(self, projected: Tokens, batch: DistillationBatch[Targets]) -> dict[str, Tensor]:
+        prototypes, losses = _prototypes(self.student), dict[str, Tensor]()
+        for kind, tokens in projected.items():
+            student, weights = tokens / self.config.loss.student_temperature, batch.rows.weights[kind]
+            losses[kind] = cross_entropy(student, prototypes[kind], batch.targets[kind], self.pairs_of(kind), weights)
+        return losses
 
     @torch.no_grad()
     def after_step(self, applied: Tensor) -> None:
-        for teacher, student in zip(self.teacher.parameters(), self.student.parameters(), strict=True):
-            teacher.lerp_(student, self.ema_rate)
+        super().after_step(applied)
         if self._mean_logits:
             moved = self.centres.lerp(torch.stack(self._mean_logits), 1 - self.config.loss.centre_momentum)
             self.centres.copy_(torch.where(applied, moved, self.centres))
 
     def report(self) -> dict[str, float]:
-        return collapse.measure(*self._latest) if self._latest else {}
+        return super().report() | (collapse.measure(self._latest) if self._latest else {})
 
-    def concern(self, row: dict[str, float]) -> str | None:
-        settled = row["step"] > max(50, self.config.optimizer.warmup * self.steps)  # an untrained net looks collapsed
-        return collapse.diagnose(row, len(self._latest[0])) if settled and self._latest else None
-
-    def _keep_for_report(self, latest: tuple[Tensor, Targets]) -> None:
+    def _keep_for_report(self, latest: Targets) -> None:
         """In tensors that stay, as a replayed step assigns nothing."""
         self._latest = self._latest or tree_map(torch.empty_like, latest)
         tree_map(Tensor.copy_, self._latest, latest)
 
-    def _crops(self, batch: MultiCropBatch) -> Crops:
-        crops = self.config.crops
-        whole = self._render(batch, batch.global_views, self.config.model.image_size)
-        local = self._render(batch, batch.local_views, crops.local_size or 0) if crops.local_count else None
-        return Crops(whole, local, batch.global_kept, batch.local_kept, batch.masks)
-
-    def _render(self, batch: MultiCropBatch, views: Views, size: int) -> Tensor:
-        return render_batch(batch.planes, batch.oversized, views, size, self.centres.dtype).flatten(0, 1)
-
-    def _rows(self, crops: Crops) -> Rows:
-        images, model = len(crops.whole) // GLOBAL_CROPS, self.config.model
-        patches, sequences = (model.image_size // model.patch_size) ** 2, crops.whole.shape[1] // model.in_channels
-        leading = self.student.backbone.leading
-        length = leading + sequences * patches
-        wanted = torch.arange(images * GLOBAL_CROPS, device=crops.whole.device) * length
-        pair_count = GLOBAL_CROPS * (len(self.pairs) - 1)
-        weights: dict[Kind, Tensor] = {"cls": self.pairs.new_full((images,), 1 / (images * pair_count))}
-        if crops.masks:
-            places = crops.masks.places
-            first_channel = places // patches * length + leading + places % patches
-            channel_starts = torch.arange(sequences, device=places.device) * patches
-            wanted = torch.cat([wanted, (first_channel + channel_starts[:, None]).flatten()])
-            weights["patch"] = crops.masks.weights.to(self.pairs).repeat(sequences) / (
-                sequences * images * GLOBAL_CROPS
-            )
-        return Rows(wanted, weights)
-
-    def _split(self, tokens: Tensor, rows: Rows) -> dict[Kind, Tensor]:
-        """(2B + M, D) -> cls (B, 2, D) and patch (M, 1, D)."""
-        crops = len(rows.weights["cls"]) * GLOBAL_CROPS
-        parts = rearrange(tokens[:crops], "(b v) d -> b v d", v=GLOBAL_CROPS), tokens[crops:, None]
-        return dict(zip(self.kinds, parts, strict=False))
-
-    def _targets(self, projected: list[dict[Kind, Tensor]], rows: list[Rows]) -> list[dict[Kind, Targets]]:
+    def targets(self, projected: list[Tokens], rows: list[Rows]) -> list[dict[Kind, Targets]]:
         temperature = self.temperature
         targets: list[dict[Kind, Targets]] = [{} for _ in projected]
         self._mean_logits = []
-        for centre, (kind, prototypes) in zip(self.centres, self.teacher.prototypes().items(), strict=True):
+        for centre, (kind, prototypes) in zip(self.centres, _prototypes(self.teacher).items(), strict=True):
             features = torch.cat([part[kind] for part in projected])
             valid = torch.cat([part.weights[kind] > 0 for part in rows]).repeat_interleave(features.shape[1])
             cast = prototypes.to(matmul_dtype(prototypes))
@@ -205,4 +68,10 @@ class Distillation(Objective):
                 self._mean_logits.append(mean_logits(features.flatten(0, 1), valid, prototypes))
             for target, part in zip(targets, projected, strict=True):
                 target[kind] = Targets(part[kind] / temperature, cast, bias)
+        self._keep_for_report(targets[0]["cls"])
         return targets
+
+
+def _prototypes(network: Network) -> dict[Kind, Tensor]:
+    computed = {name: head.prototypes() for name, head in network.heads.items()}  # type: ignore[operator]
+    return {kind: computed[name] for kind, name in network.head_of.items()}

@@ -5,8 +5,7 @@ from dataclasses import dataclass, field
 
 from icvit.data.augment.views import AugmentConfig
 from icvit.data.shards import Source
-from icvit.errors import require
-from icvit.methods.config import MethodConfig
+from icvit.methods.pretraining import PretrainingConfig
 from icvit.ranges import Areas, BelowOne, Positive, Several
 from icvit.training.footprint import Footprint
 
@@ -25,9 +24,7 @@ class ProjectorConfig:
 
 
 @dataclass
-class MultiViewConfig(MethodConfig):
-    section = "pretrain"
-
+class MultiViewConfig(PretrainingConfig):
     drop_path: BelowOne = 0.0  # the chance that a view skips a branch of a block
     views: ViewConfig = field(default_factory=ViewConfig)
     augment: AugmentConfig = field(default_factory=lambda: AugmentConfig((0.87, 1.15), contrast=0.2, shift=0.2))
@@ -39,14 +36,13 @@ class MultiViewConfig(MethodConfig):
         side = self.model.grid(self.model.image_size, "model.image_size")
         self.views.size = self.views.size or -(-side // 2) * self.model.patch_size
         self.model.grid(self.views.size, "views.size")
-        require(self.model.in_channels == 1, f"method={self.method} trains on single channels. Use method=dino.")
-        require((self.group_size or 0) >= 2, "A plane needs others to differ from. Use a batch_size of 2 or more.")
+        self.require_pairs()
 
-    @property
-    def tokens(self) -> int:
+    def tokens(self, sources: Sequence[Source]) -> int:
         """Of a view."""
-        return 1 + ((self.views.size or 0) // self.model.patch_size) ** 2
+        return 1 + self.sequences(sources) * ((self.views.size or 0) // self.model.patch_size) ** 2
 
     def footprint(self, sources: Sequence[Source]) -> Footprint:
         count, model = self.views.count, self.model
-        return Footprint(model, model.weights(), [self.tokens] * count, count * (self.views.size or 0) ** 2)
+        pixels = self.channels.most(sources) * count * (self.views.size or 0) ** 2
+        return Footprint(model, model.weights(), [self.tokens(sources)] * count, pixels)

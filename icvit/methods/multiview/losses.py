@@ -22,11 +22,16 @@ def coding_rate(unit: Tensor) -> Tensor:
     return factor.diagonal(dim1=-2, dim2=-1).log().sum(dim=-1).mean()
 
 
+def scaled_coding_rate(unit: Tensor) -> Tensor:
+    """So that one weight serves any number of planes and dimensions."""
+    count, width = unit.shape[-2:]
+    return coding_rate(unit) * 2 * DISTORTION * (count + width) / (count * width)
+
+
 def coding_rate_loss(embeddings: Tensor, weight: float) -> tuple[Tensor, dict[str, Tensor]]:
-    """Both terms are scaled so that one weight serves any number of views, planes and dimensions."""
-    unit, (_, views, count, width) = F.normalize(embeddings, dim=-1), embeddings.shape
-    apart = disagreement(unit) * views / (views - 1)
-    rate = coding_rate(unit) * 2 * DISTORTION * (count + width) / (count * width)
+    """The first term is one less the mean cosine between two views of a plane."""
+    unit, views = F.normalize(embeddings, dim=-1), embeddings.shape[1]
+    apart, rate = disagreement(unit) * views / (views - 1), scaled_coding_rate(unit)
     return apart - weight * rate, {"agreement_loss": apart, "coding_rate_loss": -rate}
 
 

@@ -1,23 +1,18 @@
 """`method=coding-rate` and `method=lejepa`, which differ in their regulariser."""
 
-from collections.abc import Sequence
-
 from icvit.config import Settings
 from icvit.console import say
-from icvit.data.shards import Source
-from icvit.methods.adaptive import Values, adapt, rates, shape_model
-from icvit.methods.base import Method
-from icvit.methods.monitor import KnnMonitor, monitor
+from icvit.methods.adaptive import Values
 from icvit.methods.multiview import losses
 from icvit.methods.multiview.batches import MultiViewBatches
 from icvit.methods.multiview.config import MultiViewConfig
 from icvit.methods.multiview.objective import Loss, MultiViewObjective
+from icvit.methods.pretraining import Pretraining
 from icvit.training.request import RunRequest
 
 
-class MultiView(Method[MultiViewConfig]):
+class MultiView(Pretraining[MultiViewConfig]):
     schema, weights_prefix = MultiViewConfig, "backbone."
-    objective: MultiViewObjective
     title: str
     regularizer: float  # the default of that setting
     directions = 0  # random ones that its loss needs in each step
@@ -28,23 +23,16 @@ class MultiView(Method[MultiViewConfig]):
 
     @classmethod
     def resolve(cls, config: MultiViewConfig, settings: Settings, request: RunRequest[MultiViewConfig]) -> Values:
-        adapted, rows = shape_model(config, settings, request), sum(source.count("train") for source in request.sources)
         config.regularizer = config.regularizer or cls.regularizer
-        config.count_steps(rows)
-        adapted |= adapt(config, settings, rates(config, continued=request.start is not None))
-        config.resolve(rows)
-        return adapted
+        return super().resolve(config, settings, request)
 
     def build(self) -> None:
         config, views = self.config, self.config.views
         self.batches = MultiViewBatches(self.samples, self.layout, config, self.directions)
         self.objective = MultiViewObjective(config, self.backbone(), self.loss(config.regularizer or self.regularizer))
         self.description = self.describe({"objective": self.title})
-        self.flop_per_image = 3 * views.count * config.model.flop(config.tokens)
+        self.flop_per_image = 3 * views.count * config.model.flop(config.tokens(self.sources))
         say(f"Pretraining a ViT with {self.title}, on {views.count} views of {views.size} px.")
-
-    def validator(self, sources: Sequence[Source], first_scores: dict[str, float]) -> KnnMonitor:
-        return monitor(self, self.objective.backbone, sources, first_scores)
 
 
 class CodingRate(MultiView):

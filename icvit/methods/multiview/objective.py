@@ -9,34 +9,29 @@ from torch import Tensor, nn
 
 from icvit.data.augment.canvas import render_batch
 from icvit.hardware import widen
-from icvit.methods.layer_decay import backbone_rule
 from icvit.methods.multiview.batches import MultiViewBatch
 from icvit.methods.multiview.config import MultiViewConfig
+from icvit.methods.pretraining import BackboneAndHead
 from icvit.models.vit import ViT
-from icvit.training.objective import Objective, ParameterRule
 
 Loss = Callable[[Tensor, Tensor], tuple[Tensor, dict[str, Tensor]]]  # of embeddings and random directions
 
 
-class MultiViewObjective(Objective):
+class MultiViewObjective(BackboneAndHead):
+    config: MultiViewConfig
+
     def __init__(self, config: MultiViewConfig, backbone: ViT, loss: Loss) -> None:
-        super().__init__()
-        self.config, self.backbone, self.loss = config, backbone, loss
-        backbone.mask_token.requires_grad_(False)
+        super().__init__(config, backbone)
+        self.loss = loss
         self.expand = nn.Linear(2 * config.model.width, config.projector.hidden, bias=False)
         self.project = nn.Linear(config.projector.hidden, config.projector.width)
-
-    def rule(self, parameter_name: str) -> ParameterRule:
-        part, _, name = parameter_name.partition(".")
-        return (
-            backbone_rule(self.backbone, name, self.config.optimizer) if part == "backbone" else ParameterRule("head")
-        )
 
     def forward(self, batch: MultiViewBatch) -> tuple[Tensor, dict[str, Tensor]]:
         views, dtype = self.config.views, self.project.weight.dtype
         images = render_batch(batch.planes, batch.oversized, batch.views, views.size or 0, dtype).flatten(0, 1)
         tokens = self.backbone(images, kept=batch.kept)[:, 0]
         features = torch.cat([tokens[:, 0], tokens[:, self.backbone.leading :].mean(dim=1)], dim=1)  # as in `embed`
+        self.watch(tokens[:: views.count, 0])
         hidden = widen(self.expand(features)).unflatten(0, (len(batch.directions), -1))
         # Batch normalisation within a sub-batch, so that the number of processes changes nothing.
         hidden = F.layer_norm(hidden.mT, hidden.shape[1:2]).mT

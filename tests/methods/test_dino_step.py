@@ -5,14 +5,16 @@ import numpy as np
 import pytest
 import textbook
 import torch
-from support import MICRO
+from support import BASICS, MICRO, MODEL
 
 from icvit import config as configs
+from icvit.commands.train import open_run
 from icvit.data.augment.views import render
+from icvit.methods import rank
 from icvit.methods.dino import collapse
 from icvit.methods.dino.config import PretrainConfig
 from icvit.methods.dino.method import Dino
-from icvit.methods.dino.objective import Distillation
+from icvit.methods.dino.objective import DinoObjective
 from icvit.models.vit import ViT
 from icvit.training.trainer import Trainer
 
@@ -26,7 +28,7 @@ def build(sources, *settings, compiled=False):
     config.model.in_channels = 3 if config.channels.mode == "fused" else 1
     config.resolve(0)
     torch.manual_seed(0)
-    task = Distillation(config, ViT(config.model))
+    task = DinoObjective(config, ViT(config.model))
     for tensor in task.state_dict().values():
         tensor += 0.1 * torch.randn_like(tensor)
     batches = Dino(config, sources, None, torch.device("cpu")).batches
@@ -141,6 +143,32 @@ def test_a_whole_fast_step_matches_a_plain_float64_one(sources, settings):
         torch.testing.assert_close(after["centres"], 0.9 * before["centres"] + 0.1 * torch.stack(means))
 
 
+@pytest.mark.parametrize("settings", ["loss.coding_rate=0.7", "dino", "channels.count=2"])
+def test_simdino_is_its_formula(data, settings, tmp_path):
+    words = [*MODEL, *BASICS, "method=simdino", "precision=fp64", "crops.local_count=3", "head.bottleneck=6", settings]
+    method = open_run("pretrain", *words, data=data, out=tmp_path).build(CPU)
+    objective, config, (batch,) = method.objective.double(), method.config, method.batches(1)
+    weights = {name: tensor.add_(0.1 * torch.randn_like(tensor)) for name, tensor in objective.state_dict().items()}
+
+    def unit_vectors(network, *crops):
+        part = textbook.under(weights, f"{network}.")
+        return textbook.projected(textbook.under(part, "heads.cls."), encode(part, config, batch, *crops))
+
+    seen = unit_vectors("teacher", batch.global_views, 16)
+    whole = unit_vectors("student", batch.global_views, 16, None, batch.masks)
+    cls = torch.cat([whole[:, :, 0], unit_vectors("student", batch.local_views, 8)[:, :, 0]], dim=1)
+    halves = [(seen[:, g, 0] - cls[:, v]).square().sum(-1) / 2 for g in range(2) for v in range(5) if g != v]
+    expected = torch.stack(halves).mean()
+    if batch.masks:
+        errors = ((seen - whole).square().sum(-1) / 2).flatten(0, 1)[:, 1:]
+        masks = batch.masks.hidden.repeat(1, errors.shape[1] // 16)
+        expected += sum(crop[mask].mean() for crop, mask in zip(errors, masks, strict=True) if mask.any()) / len(masks)
+    groups = [group[:, view] for group in cls.split(4) for view in range(2)]
+    rate = np.mean([torch.logdet(torch.eye(6) + 6 / (4 * 0.5) * z.T @ z) / 2 for z in groups])
+    expected -= config.loss.coding_rate * rate * (4 + 6) / (4 * 6)
+    torch.testing.assert_close(objective(*objective.prepare([batch]))[0], expected)
+
+
 def gradient_after_a_step(sources, *settings, **options):
     _, trainer, batches = build(sources, *settings, **options)
     logged = trainer(batches(STEP), STEP)
@@ -189,6 +217,8 @@ def test_a_step_that_is_not_finite_changes_nothing(sources):
     ],
 )
 def test_collapse_is_named_in_words(features, logits, words):
-    signals = collapse.measure(features, collapse.Targets(logits[:, None], torch.eye(24), torch.zeros(24)))
+    signals = rank.measure(features) | collapse.measure(
+        collapse.Targets(logits[:, None], torch.eye(24), torch.zeros(24))
+    )
     verdict = collapse.diagnose(signals, 16)
     assert words in verdict if words else verdict is None

@@ -1,0 +1,1 @@
+"""`method=distill`: a small single-channel ViT learns the patch features of a frozen encoder."""
