@@ -1,10 +1,10 @@
 """Validation score against training seconds, for icvit and for lightly. Each point is a whole schedule of its own.
 
-    python -m bench.time_to_score SHARDS --out DIR [--seeds 3] [--only NAME ...]
+    python -m bench.time_to_score SHARDS --out DIR [--seeds 3] [--release CHECKOUT] [--only NAME ...] [--test]
 
 SHARDS is a folder of labelled sets, which are pooled. A score is the mean of k-NN and linear probe over the sets. The
-same command goes on where it stopped. On a CPU each run has one thread and its CPU seconds count, so
-several may share a machine.
+same command goes on where it stopped. On a CPU each run has one thread and its CPU seconds count, so several may share
+a machine. --test also scores each curve's last point on the test splits: give it once, when nothing is left to choose.
 """
 
 import argparse
@@ -16,6 +16,7 @@ import shutil
 import subprocess
 import time
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 from matplotlib.figure import Figure
@@ -25,63 +26,117 @@ from bench.harness import ICVIT, ON_GPU, peer_python, script
 from icvit.console import hushed
 from icvit.files import write_text
 
-PEER, TRIALS = "lightly", "lightly, trials"
-# Each curve's settings, and the steps of its points.
+
+class Curve(NamedTuple):
+    program: str
+    settings: list[str]
+    steps: tuple[int, ...]
+    repeated: bool = False  # with every seed
+
+
+DEFAULT, TEACHER = "icvit", "hf:facebook/dinov2-small"
 CURVES = {
-    "icvit, coding rate": (["method=coding-rate"], (150, 600, 2400)),
-    "icvit, LeJEPA": (["method=lejepa"], (600,)),
-    "icvit, DINOv2": ([], (600, 2400)),
-    PEER: ([], (600, 2400)),
-    "untrained": ([], (0,)),
+    DEFAULT: Curve("icvit", [], (150, 600, 2400, 5200), repeated=True),
+    "icvit, LeJEPA": Curve("icvit", ["method=lejepa"], (600,)),
+    "icvit, SimDINOv2": Curve("icvit", ["method=simdino"], (600,)),
+    "icvit, DINOv2": Curve("icvit", ["dinov2"], (600, 2400)),
+    "icvit 0.1.0": Curve("release", [], (2400,), repeated=True),
+    "lightly": Curve("lightly", [], (600, 2400)),
+    "lightly, small views": Curve(
+        "lightly", ["size=32", "least_area=0.2", "most_area=0.3"], (600, 4800), repeated=True
+    ),
+    "distilled": Curve("icvit", ["method=distill", f"teacher={TEACHER}"], (1200,)),
+    "untrained": Curve("icvit", [], (0,)),
 }
+APART = ("distilled", "untrained")  # from the plot
 # Each changes the peer's best recipe so far, and stays if it does better.
-PEER_TRIALS = ([], ["objective=dinov2"], ["lr=3e-3"], ["lr=4e-4"], ["local_count=4", "least_area=0.6"])
+PEER_TRIALS = (
+    *({}, {"objective": "dinov2"}, {"lr": "3e-3"}, {"lr": "4e-4"}, {"lr": "1.5e-4"}),
+    {"local_count": 4, "least_area": 0.6},
+)
 TRIAL_STEPS = 600
+PROTOCOLS = ("knn", "linear")
 
 
-def point(curve, settings, shards, out):
-    """Train and score, unless that is done."""
-    peer = curve in (PEER, TRIALS)
-    run = out / re.sub(r"[^\w.=-]+", "_", " ".join([PEER if peer else "icvit", *settings]))
-    if not (record := run.with_name(f"{run.name}.json")).exists():
+class Runs(NamedTuple):
+    shards: Path
+    out: Path
+    release: Path | None = None
+
+    def point(self, program, settings, test=False):
+        """Seconds, and the scores on val. It trains and scores unless that is done."""
+        run = self.out / re.sub(r"[^\w.=-]+", "_", " ".join([program, *settings]))
+        record = run.with_name(f"{run.name}.json")
+        if not record.exists():
+            found = {"settings": settings, "seconds": self.train(program, settings, run), **self.score(run, "val")}
+            write_text(record, json.dumps(found, indent=1))
+        found = json.loads(record.read_text())
+        if test and "test" not in found:
+            found["test"] = self.score(run, "test")
+            write_text(record, json.dumps(found, indent=1))
+        shown = "k-NN {:.1f}  linear {:.1f}"
+        on_test = f"  on test {shown.format(*means(found['test']))}" if test else ""
+        print(f"{found['seconds']:6.0f} s  {shown.format(*means(found))}{on_test}  {run.name}", flush=True)
+        return found["seconds"], np.mean(means(found))
+
+    def train(self, program, settings, run):
         shutil.rmtree(run, ignore_errors=True)  # a resumed run would not show all its time
-        ours = [*ICVIT, "pretrain", "tiny", "eval_every=0", "--data", shards, "--out", run]
-        words = script("lightly_small", shards, run, python=peer_python("lightly")) if peer else ours
-        seconds = timed([*map(str, words), *settings])
+        words = [*ICVIT, "pretrain", "tiny", "eval_every=0", "--data", self.shards, "--out", run]
+        if program == "lightly":
+            words = script("lightly_small", self.shards, run, python=peer_python("lightly"))
+        return timed([*map(str, words), *settings], self.release if program == "release" else None)
+
+    def score(self, run, split):
+        def accuracies(protocol):
+            results = icvit.evaluate(protocol, weights=run, data=self.shards, split=split)
+            return {result["source"]: result["accuracy"] for result in results}
+
         with hushed():
-            scores = {
-                protocol: {
-                    r["source"]: r["accuracy"] for r in icvit.evaluate(protocol, weights=run, data=shards, split="val")
-                }
-                for protocol in ("knn", "linear")
-            }
-        write_text(record, json.dumps({"settings": settings, "seconds": seconds, **scores}, indent=1))
-    found = json.loads(record.read_text())
-    knn, linear = (100 * np.mean(list(found[protocol].values())) for protocol in ("knn", "linear"))
-    print(
-        f"{curve:20} {found['seconds']:6.0f} s  k-NN {knn:.1f}  linear {linear:.1f}  {' '.join(settings)}", flush=True
-    )
-    return found["seconds"], (knn + linear) / 2
+            return {protocol: accuracies(protocol) for protocol in PROTOCOLS}
+
+    def tuned_peer(self):
+        best, score = {}, 0
+        for change in PEER_TRIALS:
+            _, found = self.point("lightly", pairs(best | change | {"steps": TRIAL_STEPS, "seed": 0}))
+            best, score = (best | change, found) if found > score else (best, score)
+        return pairs(best)
+
+    def curve(self, curve, seeds, test):
+        """(budgets, seeds, 2)."""
+        settings = [*(self.tuned_peer() if curve.program == "lightly" else []), *curve.settings]
+        return np.array(
+            [
+                [
+                    self.point(
+                        curve.program, [*settings, f"steps={steps}", f"seed={seed}"], test and steps == curve.steps[-1]
+                    )
+                    for seed in range(seeds if curve.repeated else 1)
+                ]
+                for steps in curve.steps
+            ]
+        )
 
 
-def timed(words):
+def pairs(values):
+    return [f"{key}={value}" for key, value in values.items()]
+
+
+def means(scores):
+    return [100 * np.mean(list(scores[protocol].values())) for protocol in PROTOCOLS]
+
+
+def timed(words, folder):
+    """`python -m icvit` runs the package that is in the `folder`."""
+
     def cpu_seconds():
         return sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
 
     clock, threads = (time.perf_counter, {}) if ON_GPU else (cpu_seconds, {"OMP_NUM_THREADS": "1"})
     started = clock()
-    done = subprocess.run(words, env=os.environ | threads, capture_output=True, text=True)
+    done = subprocess.run(words, cwd=folder, env=os.environ | threads, capture_output=True, text=True)
     if done.returncode:
         raise SystemExit(f"{done.stderr[-3000:]}\nThis failed: {' '.join(words)}")
     return clock() - started
-
-
-def tuned_peer(shards, out):
-    best, score = [], 0
-    for change in PEER_TRIALS:
-        _, found = point(TRIALS, [*best, *change, f"steps={TRIAL_STEPS}", "seed=0"], shards, out)
-        best, score = ([*best, *change], found) if found > score else (best, score)
-    return best
 
 
 def seconds_to(score, curve):
@@ -107,20 +162,21 @@ def main():
     parser.add_argument("shards", type=Path)
     parser.add_argument("--out", type=Path, required=True)
     parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--release", type=Path, metavar="CHECKOUT", help="of version 0.1.0, which must read SHARDS")
     parser.add_argument("--only", nargs="+", choices=CURVES, default=list(CURVES), metavar="NAME")
-    given, curves = parser.parse_args(), {}
-    for name in given.only:
-        settings, budgets = CURVES[name]
-        settings = tuned_peer(given.shards, given.out) if name == PEER else settings
-        runs = [[[*settings, f"steps={steps}", f"seed={seed}"] for seed in range(given.seeds)] for steps in budgets]
-        curves[name] = np.array([[point(name, run, given.shards, given.out) for run in seeds] for seeds in runs])
-    plot(curves, given.out / "time-to-score.png")
-    if PEER in curves:
-        seconds, best = max(curves[PEER].mean(axis=1), key=lambda found: found[1])
-        for name in (name for name in curves if name.startswith("icvit")):
-            ours = seconds_to(best, curves[name].mean(axis=1))
+    parser.add_argument("--test", action="store_true")
+    given = parser.parse_args()
+    runs = Runs(given.shards.resolve(), given.out.resolve(), given.release)
+    names = [name for name in given.only if given.release or CURVES[name].program != "release"]
+    curves = {name: runs.curve(CURVES[name], given.seeds, given.test) for name in names}
+    plot({name: points for name, points in curves.items() if name not in APART}, given.out / "time-to-score.png")
+    for program in ("lightly", "release"):
+        points = [point for name in names if CURVES[name].program == program for point in curves[name].mean(axis=1)]
+        if points and DEFAULT in curves:
+            seconds, best = max(points, key=lambda point: point[1])
+            ours = seconds_to(best, curves[DEFAULT].mean(axis=1))
             print(
-                f"{name} reaches the peer's best, {best:.1f}%, within {ours:.0f} s: {seconds / ours:.1f} times sooner"
+                f"{program}: {best:.1f}% in {seconds:.0f} s. icvit takes {ours:.0f} s, {seconds / ours:.1f} times less."
             )
 
 

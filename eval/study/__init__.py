@@ -1,1 +1,1 @@
-"""The study behind docs/results.md. `python -m eval.study --help` says how to run it."""
+"""The study behind docs/small-sets.md. `python -m eval.study --help` says how to run it."""

@@ -1,4 +1,4 @@
-"""Rerun the study, and write the tables and the plot of docs/results.md.
+"""Rerun the study, and write the tables and the plot of docs/small-sets.md.
 
     python -m eval.study A/manifest.csv B/manifest.csv ... [--aside C/manifest.csv] [--out runs/study]
 
@@ -92,7 +92,7 @@ def main(words=None):
     parser.add_argument("sets", nargs="+", metavar="D")
     parser.add_argument("--aside", nargs="+", default=[], help="pooled, but in no mean and not finetuned on")
     parser.add_argument("--out", type=Path, default=Path("runs/study"))
-    parser.add_argument("--page", type=Path, default=Path(__file__).parents[2] / "docs" / "results.md")
+    parser.add_argument("--page", type=Path, default=Path(__file__).parents[2] / "docs" / "small-sets.md")
     parser.add_argument("--jobs", type=int, default=1 if torch.cuda.is_available() else hardware.cpu_count())
     parser.add_argument("--set", nargs="+", default=[], metavar="KEY=VALUE", help="for every run, as steps=2 to try it")
     arguments = parser.parse_args(words)

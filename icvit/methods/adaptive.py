@@ -1,6 +1,6 @@
 """Defaults that follow the data and the budget.
 
-Each rule joins what learned best in short runs on small images (docs/results.md) to DINOv2's setting, which it gives
+Each rule joins what learned best in short runs on small images (docs/small-sets.md) to DINOv2's setting, which it gives
 for long runs on large ones. Nothing between the two ends has been measured.
 """
 
