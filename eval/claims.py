@@ -24,6 +24,7 @@ from icvit.packing.sources import open_sources
 
 PRETRAINING_STEPS, FINETUNING_STEPS = 600, 300
 LABEL_SHARE = 0.1
+TOKENS_IN_EQUAL_TIME = 1.4  # on all channels against one: fewer steps pay the optimiser less often
 
 
 def pretrained(run, settings, data):
@@ -78,8 +79,7 @@ class Claims:
         return self.pretrain(f"{source.name}-alone", source.address, f"steps={PRETRAINING_STEPS}")
 
     def on_all_channels(self, source):
-        """With as many tokens as a run on single channels sees."""
-        steps = PRETRAINING_STEPS // len(source.channel_names)
+        steps = round(TOKENS_IN_EQUAL_TIME * PRETRAINING_STEPS / len(source.channel_names))
         return self.pretrain(f"{source.name}-all", source.address, f"steps={steps}", "channels.mode=all")
 
     def finetune(self, name, weights, data, *settings):
