@@ -9,6 +9,7 @@ from icvit.hardware import AttentionKernel, Precision
 from icvit.ranges import BelowOne, Count, Natural, NonNegative, Positive, Share
 
 MAX_GROUP_SIZE = 16
+SCORES_A_RUN = 5  # on validation rows, after the one at step 0
 UNTIMED_STEPS = 1000  # stand in for `minutes`, until steps have been timed
 
 
@@ -42,7 +43,7 @@ class TrainingConfig:
     minutes: Positive | None = None  # as many steps as fit in this time, by timing some at the first start
     batch_size: Count = 128  # global: over all processes and micro-batches
     accumulate: Count = 1  # micro-batches a step on each process; unless given, it rises until a step fits in memory
-    group_size: Count | None = None  # samples that share KoLeo, mask and drop path draws; null is up to 16
+    group_size: Count | None = None  # samples that a loss compares, and that share random draws; null is up to 16
     adapt: bool = True  # let the settings with a star follow the data and the budget, where they are not given
     max_image_size: Count = 224  # where model.image_size adapts, larger images are shrunk to this
     seed: Natural = 0  # decides the weights' start, the order of samples and every augmentation
@@ -83,5 +84,5 @@ class TrainingConfig:
             even = [size for size in fitting if self.batch_size // size % 2 == 0]
             self.group_size = max(even or fitting, default=max(1, self.batch_size // self.accumulate))
         if self.eval_every is None:
-            self.eval_every = math.ceil((self.steps or 0) / 5)
+            self.eval_every = math.ceil((self.steps or 0) / SCORES_A_RUN)
         self.optimizer.lr = self.optimizer.peak_lr(self.batch_size)

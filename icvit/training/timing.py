@@ -1,6 +1,5 @@
 """Timing a method's real steps, for `icvit bench` and to fit a run to its `minutes`."""
 
-import math
 import tempfile
 import time
 from collections.abc import Callable, Sequence
@@ -11,12 +10,13 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import torch
 
+from icvit import config as configs
 from icvit import distributed, hardware
 from icvit.console import hushed, say
 from icvit.data.damage import DamageLog, ReplacingDamaged, ZeroFilledSource
 from icvit.data.loader import stream
 from icvit.errors import require
-from icvit.training.config import TrainingConfig
+from icvit.training.config import SCORES_A_RUN, TrainingConfig
 from icvit.training.meter import Meter
 from icvit.training.request import RunRequest
 from icvit.training.trainer import Trainer, make_trainer
@@ -58,27 +58,31 @@ def fit_to_minutes(request: RunRequest[Any], device: torch.device) -> None:
     minutes, started = request.config.minutes, time.perf_counter()
     say(f"Timing steps, to fit the run into {minutes:g} minutes.")
     seconds = float(np.clip(60 * minutes * TIMED_SHARE, *TIMED_SECONDS))
+    every = configs.build(request.method.schema, request.settings).eval_every  # as it was given
     for last in (False, True):
         config = request.config
         with hushed(), tempfile.TemporaryDirectory() as folder:  # the run's own folder is not made yet
             method, damage = request.build(device), DamageLog(Path(folder), config.max_damaged)
-            batches = ReplacingDamaged(method.batches, method.samples, damage)
-            row = time_steps(make_trainer(method, device), batches, config, seconds)
-            scoring = _time_validation(method, damage) if last else 0
-        left = 60 * minutes * (1 - SPARE) - (time.perf_counter() - started) - scoring
-        (short,) = distributed.greatest([-int(left * row["images_per_s"] / config.batch_size)], device)
-        require(short < 0, f"minutes={minutes:g} leaves no time for a step. Give more, or a smaller model.")
+            trainer, batches = make_trainer(method, device), ReplacingDamaged(method.batches, method.samples, damage)
+            a_step = config.batch_size / time_steps(trainer, batches, config, seconds)["images_per_s"]
+            setup, a_score = _time_validation(method, trainer, damage) if last and config.eval_every else (0, 0)
+        left = 60 * minutes * (1 - SPARE) - (time.perf_counter() - started) - setup
+        if every:  # more steps bring more scores; there is also a first and a last
+            steps = (left - 2 * a_score) / (a_step + a_score / every)
+        else:
+            steps = (left - (1 + SCORES_A_RUN) * a_score) / a_step
+        (short,) = distributed.greatest([-int(steps)], device)
+        remedy = "eval_every=0" if a_score and left > a_step else "a smaller model"
+        require(short < 0, f"minutes={minutes:g} leaves no time for a step. Give more, or {remedy}.")
         request.set_steps(-short)
-        del method, batches
+        del method, trainer, batches
     request.announce()
 
 
-def _time_validation(method: "Method[Any]", damage: DamageLog) -> float:
-    """Of all the run's scores on validation rows."""
-    config, started = method.config, time.perf_counter()
-    if not config.eval_every or config.parallel == "fsdp":
-        return 0
+def _time_validation(method: "Method[Any]", trainer: Trainer, damage: DamageLog) -> tuple[float, float]:
+    """Seconds to choose the validation rows, and to score them once."""
+    started = time.perf_counter()
     validate = method.validator([ZeroFilledSource(source, damage) for source in method.sources], {})
     ready = time.perf_counter()
-    validate(0)
-    return ready - started + (time.perf_counter() - ready) * (1 + math.ceil(config.steps / config.eval_every))
+    trainer.with_whole_weights(lambda: validate(0))
+    return ready - started, time.perf_counter() - ready

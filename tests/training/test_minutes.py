@@ -9,6 +9,7 @@ from support import BASICS, MICRO, MODEL, assert_same_tensors, final_tensors
 
 import icvit
 from icvit.commands.train import open_run
+from icvit.methods.monitor import KnnMonitor
 from icvit.training.trainer import Trainer
 
 
@@ -64,3 +65,15 @@ def test_too_few_minutes_are_refused_and_the_last_budget_wins(clock, data, tmp_p
     with pytest.raises(icvit.UserError, match="no time for a step"):
         icvit.pretrain(*MICRO, "minutes=0.1", data=data[0], out=tmp_path / "run")
     assert saved(icvit.pretrain("minutes=9", *MICRO, data=data[0], out=tmp_path / "run"))["steps"] == 4
+
+
+@pytest.mark.parametrize("setting", ["eval_every=null", "eval_every=1", "eval_every=3", "parallel=fsdp"])
+@pytest.mark.slow
+def test_the_minutes_hold_the_scores_too(setting, clock, data, tmp_path, monkeypatch):
+    def score(*_):
+        clock.now += 6
+        return {}
+
+    monkeypatch.setattr(KnnMonitor, "__call__", score)
+    icvit.pretrain(*MICRO, setting, "minutes=1.5", data=data[0], out=tmp_path / "run")
+    assert 72 <= clock.now <= 90
