@@ -6,6 +6,8 @@ from operator import attrgetter
 from typing import TypeVar
 
 from icvit.config import Settings
+from icvit.console import say
+from icvit.data.augment.views import AugmentConfig
 from icvit.data.shards import Source
 from icvit.errors import require
 from icvit.methods.adaptive import Values, adapt, rates, shape_model
@@ -32,7 +34,10 @@ class PretrainingConfig(MethodConfig):
 
     def require_pairs(self) -> None:
         """For a loss that compares the images of a sub-batch."""
-        require((self.group_size or 0) >= 2, "A plane needs others to differ from. Use a batch_size of 2 or more.")
+        require(
+            (self.group_size or 0) >= 2,
+            "A plane needs others to differ from. Both group_size and batch_size / accumulate must be 2 or more.",
+        )
 
 
 class BackboneAndHead(WatchedObjective):
@@ -78,6 +83,11 @@ class Pretraining(Method[Config]):
     def adaptive_defaults(cls, config: Config, request: RunRequest[Config]) -> Values:
         """For a config whose steps and model are known."""
         return rates(config, continued=request.start is not None)
+
+    def note_unused_blur(self, augment: AugmentConfig) -> None:
+        """For a method that never blurs."""
+        if tuple(augment.blur_sigma) != AugmentConfig.blur_sigma:
+            say(f"Warning: augment.blur_sigma has no effect, as method={self.name} does not blur.")
 
     def validator(self, sources: Sequence[Source], first_scores: dict[str, float]) -> KnnMonitor:
         return monitor(self, attrgetter(self.weights_prefix.rstrip("."))(self.objective), sources, first_scores)

@@ -42,6 +42,9 @@ class SimDinoConfig(PretrainConfig):
         require(not unused, f"method=simdino has no prototypes. Leave out {', '.join(unused)}, or use method=dino.")
         self.require_pairs()
 
+    def head_weights(self) -> int:
+        return super().head_weights() - self.head.bottleneck * self.head.prototypes
+
 
 class SimDinoObjective(SelfDistillation[Tensor]):
     head = Projector

@@ -56,7 +56,7 @@ class RunRequest(Generic[Config]):
             self.settings["method"] = method.name  # in place of auto
         requested = configs.build(schema, self.settings)  # a typo should not wait for the data to be packed
         require_installed(requested.sinks)
-        self.restarts = distributed.on_first(self._has_nothing_to_resume)
+        self.restarts = starts_afresh(self.run)
         self.resumes = self.run.exists() and not self.restarts
         self.first_release = self.resumes and self.run.is_first_release()
         self.sources = open_sources(data)
@@ -97,10 +97,6 @@ class RunRequest(Generic[Config]):
         settings = self.settings | split | {"steps": str(steps), "minutes": "null"}
         self.config, self.timed = configs.build(self.method.schema, settings), True
         self.adapted = self.method.resolve(self.config, settings, self) | {"steps": steps}
-
-    def _has_nothing_to_resume(self) -> bool:
-        """A run that ended badly before its first checkpoint may start differently."""
-        return self.run.exists() and not self.run.has_saved() and Status(self.run).state() in ("failed", "killed")
 
     def _heads(self, requested: Any) -> int | None:
         """For a checkpoint that does not state them: as the run was started, or as the settings say."""
@@ -160,6 +156,13 @@ class RunRequest(Generic[Config]):
 
     def validated_sources(self) -> list[Source]:
         return [ZeroFilledSource(source, self.damage) for source in self.sources]
+
+
+def starts_afresh(run: Run) -> bool:
+    """A run that ended badly before its first checkpoint may start differently. Every process must ask."""
+    return distributed.on_first(
+        lambda: run.exists() and not run.has_saved() and Status(run).state() in ("failed", "killed")
+    )
 
 
 def _as_typed(value: Any) -> str:

@@ -71,9 +71,30 @@ def test_a_finetuned_teacher_passes_on_which_labels_it_has_learned(data, tmp_pat
         ("", "needs a teacher"),
         ("teacher=nowhere", "nowhere does not exist"),
         ("teacher=intensity,stats=data", "Remove stats=data"),
+        ("teacher=intensity,model.depth=2", "Remove model.depth=2"),
+        ("teacher=intensity,input.size=64", "always runs at 32 px"),
+        ("teacher=intensity batch_size=1 model.image_size=4", "nothing to learn"),
         ("teacher=intensity channels.count=2", "single channels"),
     ],
 )
 def test_mistakes_are_named(words, message, data, tmp_path):
     with pytest.raises(UserError, match=message):
         dry_run("pretrain", *SMALL, *words.split(), data=data, out=tmp_path)
+
+
+def test_a_launch_needs_no_gpu_to_check_a_gpus_attention_kernel(data, pretrained, tmp_path):
+    request = dry_run("pretrain", *SMALL, f"teacher={pretrained}", "attention=xformers", data=data, out=tmp_path)
+    assert request.config.attention == "xformers"
+
+
+@pytest.mark.parametrize(("word", "scaling"), [("adapt=false", "dataset"), ("data.normalize=levels", "levels")])
+def test_a_teacher_gets_its_own_scaling_or_the_user_is_told(word, scaling, data, tmp_path, capsys):
+    teacher = icvit.pretrain(*MICRO, "steps=0", "eval_every=0", "data.normalize=dataset", data=data, out=tmp_path / "t")
+    request = open_run("pretrain", *SMALL, f"teacher={teacher}", word, data=data, out=tmp_path / "run")
+    assert request.build(torch.device("cpu")).config.data.normalize == scaling
+    assert ("was trained with data.normalize=dataset" in capsys.readouterr().err) == (scaling != "dataset")
+
+
+def test_the_cost_of_a_step_counts_the_teacher(data, pretrained, tmp_path):
+    method = open_run("pretrain", *SMALL, f"teacher={pretrained}", data=data, out=tmp_path).build(torch.device("cpu"))
+    assert method.flop_per_image == (3 + 1) * method.config.model.flop(17)  # the two are of one size

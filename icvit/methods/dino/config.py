@@ -73,21 +73,24 @@ class PretrainConfig(PretrainingConfig):
             "KoLeo needs a neighbour for every image. Use a batch_size and group_size of 2 or more, or loss.koleo=0.",
         )
 
+    def head_weights(self) -> int:
+        return self.head.weights(self.model.width)
+
     def footprint(self, sources: Sequence[Source]) -> Footprint:
         model, head, channels = self.model, self.head, self.channels.most(sources)
         sides = [model.image_size] * GLOBAL_CROPS + [self.crops.local_size or 0] * self.crops.local_count
         lengths = [1 + channels // model.in_channels * (side // model.patch_size) ** 2 for side in sides]
-        weights = model.weights() + head.weights(model.width) * (1 if head.shared else 2)
+        weights = model.weights() + self.head_weights() * (1 if head.shared else 2)
         return Footprint(model, weights, lengths, channels * sum(side**2 for side in sides))
 
     def flop_per_image(self, channels: int) -> float:
         """Of the textbook step: the teacher's forward pass, and the student's forward and backward passes."""
-        model, head, local_count = self.model, self.head, self.crops.local_count
+        model, local_count = self.model, self.crops.local_count
         whole, local = (
             channels * (size // model.patch_size) ** 2 for size in (model.image_size, self.crops.local_size or 0)
         )
         masked = whole * self.masks.share * sum(self.masks.ratio) / 2 if self.loss.patch else 0
-        row = 2 * head.weights(model.width)
+        row = 2 * self.head_weights()
         return 4 * GLOBAL_CROPS * (model.flop(1 + whole) + (1 + masked) * row) + 3 * local_count * (
             model.flop(1 + local) + row
         )

@@ -62,6 +62,10 @@ class DistillObjective(BackboneAndHead):
         )
         _, rows, _, width = teacher.compute(lambda: {"grid": patch_features(teacher, blank)}, 1)["grid"].shape
         self.side = min(rows, config.model.image_size // config.model.patch_size)
+        require(
+            (config.group_size or 1) * self.side**2 > 1,  # or every z-score is 0
+            "A sub-batch has one feature of the teacher, which leaves nothing to learn. Raise batch_size or the sizes.",
+        )
         self.predict = nn.Linear(config.model.width, width)
         digest = hashlib.sha256(ascii((teacher.fingerprint, teacher.size)).encode()).digest()
         self.register_buffer("teacher_digest", torch.tensor(list(digest), dtype=torch.uint8))

@@ -33,6 +33,7 @@ class MultiView(Pretraining[MultiViewConfig]):
         self.description = self.describe({"objective": self.title})
         self.flop_per_image = 3 * views.count * config.model.flop(config.tokens(self.sources))
         say(f"Pretraining a ViT with {self.title}, on {views.count} views of {views.size} px.")
+        self.note_unused_blur(config.augment)
 
 
 class CodingRate(MultiView):
