@@ -3,8 +3,9 @@
     python -m bench.time_to_score SHARDS --out DIR [--seeds 3] [--release CHECKOUT] [--only NAME ...] [--test]
 
 SHARDS is a folder of labelled sets, which are pooled. A score is the mean of k-NN and linear probe over the sets. The
-same command goes on where it stopped. On a CPU each run has one thread and its CPU seconds count, so several may share
-a machine. --test also scores each curve's last point on the test splits: give it once, when nothing is left to choose.
+same command goes on where it stopped, so other code or data need another DIR. On a CPU each run has one thread and its
+CPU seconds count, so several may share a machine. --test also scores the runs of over 1,000 steps on the test splits:
+give it once, when nothing is left to choose.
 """
 
 import argparse
@@ -107,9 +108,7 @@ class Runs(NamedTuple):
         return np.array(
             [
                 [
-                    self.point(
-                        curve.program, [*settings, f"steps={steps}", f"seed={seed}"], test and steps == curve.steps[-1]
-                    )
+                    self.point(curve.program, [*settings, f"steps={steps}", f"seed={seed}"], test and steps > 1000)
                     for seed in range(seeds if curve.repeated else 1)
                 ]
                 for steps in curve.steps
@@ -166,6 +165,8 @@ def main():
     parser.add_argument("--only", nargs="+", choices=CURVES, default=list(CURVES), metavar="NAME")
     parser.add_argument("--test", action="store_true")
     given = parser.parse_args()
+    if given.release and not (given.release / "icvit" / "__init__.py").is_file():
+        parser.error(f"{given.release} is not a checkout of icvit.")
     runs = Runs(given.shards.resolve(), given.out.resolve(), given.release)
     names = [name for name in given.only if given.release or CURVES[name].program != "release"]
     curves = {name: runs.curve(CURVES[name], given.seeds, given.test) for name in names}

@@ -24,7 +24,7 @@ from icvit.packing.sources import open_sources
 
 PRETRAINING_STEPS, FINETUNING_STEPS = 600, 300
 LABEL_SHARE = 0.1
-TOKENS_IN_EQUAL_TIME = 1.4  # on all channels against one: fewer steps pay the optimiser less often
+PLANES_A_STEP = 32  # in `tiny`
 
 
 def pretrained(run, settings, data):
@@ -79,8 +79,10 @@ class Claims:
         return self.pretrain(f"{source.name}-alone", source.address, f"steps={PRETRAINING_STEPS}")
 
     def on_all_channels(self, source):
-        steps = round(TOKENS_IN_EQUAL_TIME * PRETRAINING_STEPS / len(source.channel_names))
-        return self.pretrain(f"{source.name}-all", source.address, f"steps={steps}", "channels.mode=all")
+        """As many steps and planes as on single channels, and so about as long."""
+        images = max(2, round(PLANES_A_STEP / len(source.channel_names)))
+        settings = f"steps={PRETRAINING_STEPS}", "channels.mode=all", f"batch_size={images}", f"group_size={images}"
+        return self.pretrain(f"{source.name}-all", source.address, *settings)
 
     def finetune(self, name, weights, data, *settings):
         words = [*settings, f"seed={self.seed}", *self.overrides]

@@ -41,14 +41,17 @@ class Recipe:
     size: int = VIT.image_size  # of a global crop
     least_area: float = 0.4  # likewise
     most_area: float = 1.0
+    aspect: float = 4 / 3  # the greatest, of any crop
+    jitter: float = 0.4  # of contrast and level
     seed: int = 0
 
 
 class Planes(Dataset):
     def __init__(self, sources, recipe):
         self.rows = [(s, row["shard"], row["slot"]) for s in sources for row in s.table("train").to_pylist()]
-        whole = v2.RandomResizedCrop(recipe.size, (recipe.least_area, recipe.most_area))
-        self.crops = [whole] * 2 + [v2.RandomResizedCrop(VIT.image_size // 2, (0.15, 0.5))] * recipe.local_count
+        self.jitter, ratio = recipe.jitter, (1 / recipe.aspect, recipe.aspect)
+        whole = v2.RandomResizedCrop(recipe.size, (recipe.least_area, recipe.most_area), ratio)
+        self.crops = [whole] * 2 + [v2.RandomResizedCrop(VIT.image_size // 2, (0.15, 0.5), ratio)] * recipe.local_count
 
     def __len__(self):
         return len(self.rows)
@@ -61,9 +64,9 @@ class Planes(Dataset):
         return [self.jittered(crop(torch.from_numpy(plane))) for crop in self.crops]
 
     def jittered(self, view):
-        """lightly's own jitter is for 8-bit colours. This one has the strength of icvit's."""
+        """lightly's own jitter is for 8-bit colours. This one is like icvit's."""
         view = (view.mT if np.random.rand() < 0.5 else view).rot90(np.random.randint(4), (1, 2))
-        contrast, shift = np.random.uniform(-0.4, 0.4, 2) * (np.random.rand() < 0.8)
+        contrast, shift = np.random.uniform(-self.jitter, self.jitter, 2) * (np.random.rand() < 0.8)
         return view + (view - view.mean()) * contrast + shift
 
 

@@ -54,11 +54,11 @@ class SubBatch(NamedTuple):
     rng: np.random.Generator  # of all else that is random about it
 
     def views(
-        self, area: tuple[float, float], blur_chances: list[float], augment: AugmentConfig, of_square: bool = False
+        self, area: tuple[float, float], blur_chances: list[float], augment: AugmentConfig, of_aspect: float = np.inf
     ) -> Views:
         """Of each image, one for each chance."""
         sizes = np.array([image.shape[1:] for image in self.images])
-        return draw_views(self.rng, sizes, self.zeros, area, blur_chances, augment, of_square)
+        return draw_views(self.rng, sizes, self.zeros, area, blur_chances, augment, of_aspect)
 
 
 class PlaneReader:

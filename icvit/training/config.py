@@ -75,14 +75,16 @@ class TrainingConfig:
             self.steps = UNTIMED_STEPS if self.minutes else math.ceil((self.epochs or 0) * train_rows / self.batch_size)
         self.epochs = None
 
+    def usual_group_size(self) -> int:
+        """If possible an even number of sub-batches, so that a run can move to two processes; never a lone sample."""
+        fitting = [size for size in range(2, MAX_GROUP_SIZE + 1) if self.batch_size % (size * self.accumulate) == 0]
+        even = [size for size in fitting if self.batch_size // size % 2 == 0]
+        return max(even or fitting, default=max(1, self.batch_size // self.accumulate))
+
     def resolve(self, train_rows: int) -> None:
         """Fill in the values that follow from the data and the batch size."""
         self.count_steps(train_rows)
-        if self.group_size is None:
-            # If possible an even number of sub-batches, so that a run can move to two processes; never a lone sample.
-            fitting = [size for size in range(2, MAX_GROUP_SIZE + 1) if self.batch_size % (size * self.accumulate) == 0]
-            even = [size for size in fitting if self.batch_size // size % 2 == 0]
-            self.group_size = max(even or fitting, default=max(1, self.batch_size // self.accumulate))
+        self.group_size = self.group_size or self.usual_group_size()
         if self.eval_every is None:
             self.eval_every = math.ceil((self.steps or 0) / SCORES_A_RUN)
         self.optimizer.lr = self.optimizer.peak_lr(self.batch_size)

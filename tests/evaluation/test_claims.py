@@ -12,7 +12,7 @@ from icvit.data.shards import Source
 def test_every_claim_gets_its_row_from_validation_scores(tmp_path, capsys):
     few = pack_stripes(tmp_path / "few", ["dna", "actin"], "uint16", (16, 16), count=70)
     many = pack_stripes(tmp_path / "many", list("abcde"), "uint8", (16, 16), seed=1)
-    small = [*BASICS, "steps=2", "model={width: 16, depth: 2, heads: 2}"]
+    small = [*BASICS, "steps=2", "group_size=4", "model={width: 16, depth: 2, heads: 2}"]
     places = ["--few", few.address, "--many", many.address, "--out", str(tmp_path / "out")]
     claims.main([few.address, *places, "--seeds", "0", "--set", *small])
     rows = [line.split(" | ") for line in capsys.readouterr().out.splitlines() if ", against" in line]

@@ -6,10 +6,12 @@ import numpy as np
 import pytest
 import torch
 from scipy import integrate
-from support import BASICS, MODEL, assert_same_tensors, final_tensors
+from support import BASICS, MODEL, assert_same_tensors, final_tensors, pack_arrays
 
 import icvit
+from icvit.commands.train import open_run
 from icvit.methods.multiview import losses
+from icvit.methods.multiview.config import MultiViewConfig
 from icvit.runs.run import Run
 
 METHODS = ["method=coding-rate", "method=lejepa"]
@@ -38,6 +40,20 @@ def test_sigreg_is_the_epps_pulley_statistic():
 
     expected = np.mean([statistic(direction) for direction in directions[0].T.numpy()])
     assert losses.sigreg(embeddings, directions).item() == pytest.approx(expected, rel=2e-3)
+
+
+@pytest.mark.parametrize(
+    ("batch_size", "group_size"), [(32, 16), (128, 16), (34, 17), (38, 19), (21, 21), (8, 4), (2, 2)]
+)
+def test_the_regulariser_compares_enough_planes_at_any_batch_size(batch_size, group_size):
+    assert MultiViewConfig(batch_size=batch_size).usual_group_size() == group_size
+
+
+def test_the_views_of_a_strip_lie_all_along_it(tmp_path):
+    strip = pack_arrays(tmp_path / "strip", [np.random.default_rng(0).random((1, 16, 320), np.float32)])
+    request = open_run("pretrain", "tiny", *MODEL, data=strip.address, out=tmp_path / "run")
+    lefts = request.build(torch.device("cpu")).batches(0)[0].views.boxes[..., 1]
+    assert lefts.min() < 40 and lefts.max() > 260
 
 
 @pytest.mark.slow

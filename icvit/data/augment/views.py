@@ -46,14 +46,14 @@ def draw_views(
     area: tuple[float, float],
     blur_chances: list[float],
     config: AugmentConfig,
-    of_square: bool = False,
+    of_aspect: float = math.inf,
 ) -> Views:
     """One view per blur chance, for images of `sizes` (B, 2) whose stored 0 lies at `zeros` (B, C).
 
-    `area` is a share of the image or, with `of_square`, of the largest square in it.
+    `area` is a share of the largest part of the image that is at most `of_aspect` times as long as it is wide.
     """
     shape = (len(sizes), len(blur_chances))
-    whole = sizes.min(axis=1) ** 2 if of_square else sizes.prod(axis=1)
+    whole = np.minimum(sizes.prod(axis=1), of_aspect * sizes.min(axis=1) ** 2)
     boxes = _draw_boxes(rng, sizes, len(blur_chances), np.outer(whole, area), config.aspect)
     flips = (rng.random((*shape, 3)) < 0.5) & [config.turns, config.flips or config.turns, config.turns]
     blur = rng.uniform(*config.blur_sigma, shape) * (rng.random(shape) < blur_chances)

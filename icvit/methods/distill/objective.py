@@ -44,7 +44,7 @@ class DistillBatches:
 
     def _micro_batch(self, parts: list[SubBatch]) -> DistillBatch:
         config = self.config
-        views = concatenate([part.views(config.area, [0], config.augment, of_square=True) for part in parts])
+        views = concatenate([part.views(config.area, [0], config.augment, of_aspect=1) for part in parts])
         rates = drop_rates(config.drop_path, config.model.depth, uniform=True)
         kept = draw_kept([part.rng for part in parts], self.layout.group_size, rates)
         return DistillBatch(*self.read.canvas(parts), views, kept)

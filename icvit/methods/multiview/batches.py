@@ -15,6 +15,8 @@ from icvit.distributed import BatchLayout
 from icvit.methods.multiview.config import MultiViewConfig
 from icvit.methods.planes import PlaneReader, SubBatch
 
+MOST_ASPECT = 2  # a share of a longer strip would not fit in it, and every view would fall back on its centre
+
 
 class MultiViewBatch(NamedTuple):
     planes: Tensor  # (B, C, H, W), standardised
@@ -50,6 +52,6 @@ class MultiViewBatches:
 
     def _draw(self, part: SubBatch) -> tuple[Views, Tensor]:
         config = self.config
-        views = part.views(config.views.area, [0] * config.views.count, config.augment)
+        views = part.views(config.views.area, [0] * config.views.count, config.augment, MOST_ASPECT)
         directions = part.rng.standard_normal((1, config.projector.width, self.directions), np.float32)
         return views, torch.from_numpy(directions)

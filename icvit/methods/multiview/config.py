@@ -9,6 +9,8 @@ from icvit.methods.pretraining import PretrainingConfig
 from icvit.ranges import Areas, BelowOne, Positive, Several
 from icvit.training.footprint import Footprint
 
+LEAST_GROUP_SIZE = 8
+
 
 @dataclass
 class ViewConfig:
@@ -30,6 +32,12 @@ class MultiViewConfig(PretrainingConfig):
     augment: AugmentConfig = field(default_factory=lambda: AugmentConfig((0.87, 1.15), contrast=0.2, shift=0.2))
     projector: ProjectorConfig = field(default_factory=ProjectorConfig)
     regularizer: Positive | None = None  # its weight against the views' agreement; null is the method's own
+
+    def usual_group_size(self) -> int:
+        """A batch such as 34 gets larger sub-batches, not pairs: the regulariser sees no further than one."""
+        usual, images = super().usual_group_size(), self.batch_size // self.accumulate
+        least = max(usual, min(LEAST_GROUP_SIZE, images // 2))
+        return next((size for size in range(least, images + 1) if images % size == 0), usual)
 
     def resolve(self, train_rows: int) -> None:
         super().resolve(train_rows)

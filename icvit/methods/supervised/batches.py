@@ -153,7 +153,7 @@ class SupervisedBatches:
                 self.config.augment.area,
                 [self.config.augment.blur],
                 self.config.augment,
-                self.config.augment.area_of == "square",
+                1 if self.config.augment.area_of == "square" else np.inf,
             ),
             draw_distortions(rng, zeros, self.image_size, self.config.distort),
             draw_factors(rng, len(samples), self.drop_rates),
