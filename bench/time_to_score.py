@@ -33,28 +33,26 @@ class Curve(NamedTuple):
     settings: list[str]
     steps: tuple[int, ...]
     repeated: bool = False  # with every seed
+    trials: tuple[str, ...] = ()  # each changes the best recipe so far, and stays if it does better
 
 
-DEFAULT, TEACHER = "icvit", "hf:facebook/dinov2-small"
+DEFAULT, DISTILLED = "icvit", ["method=distill", "teacher=hf:facebook/dinov2-small"]
+PEER_TRIALS = ("objective=dinov2", "lr=3e-3", "lr=4e-4", "lr=1.5e-4", "local_count=4 least_area=0.6")
+SMALL_VIEWS = ["lr=4e-4", "size=32", "least_area=0.2", "most_area=0.3"]  # as the coding rate has them
+SMALL_VIEW_TRIALS = ("lr=1e-3", "lr=2e-4", "aspect=1.15 jitter=0.2")
 CURVES = {
     DEFAULT: Curve("icvit", [], (150, 600, 2400, 5200), repeated=True),
     "icvit, LeJEPA": Curve("icvit", ["method=lejepa"], (600,)),
     "icvit, SimDINOv2": Curve("icvit", ["method=simdino"], (600,)),
     "icvit, DINOv2": Curve("icvit", ["dinov2"], (600, 2400)),
     "icvit 0.1.0": Curve("release", [], (2400,), repeated=True),
-    "lightly": Curve("lightly", [], (600, 2400)),
-    "lightly, small views": Curve(
-        "lightly", ["size=32", "least_area=0.2", "most_area=0.3"], (600, 4800), repeated=True
-    ),
-    "distilled": Curve("icvit", ["method=distill", f"teacher={TEACHER}"], (1200,)),
+    "lightly": Curve("lightly", [], (600, 2400), trials=PEER_TRIALS),
+    "lightly, small views": Curve("lightly", SMALL_VIEWS, (600, 4800), repeated=True, trials=SMALL_VIEW_TRIALS),
+    "distilled": Curve("icvit", DISTILLED, (1200,)),
+    "distilled, 2 blocks": Curve("icvit", [*DISTILLED, "model.depth=2"], (1200,)),
     "untrained": Curve("icvit", [], (0,)),
 }
-APART = ("distilled", "untrained")  # from the plot
-# Each changes the peer's best recipe so far, and stays if it does better.
-PEER_TRIALS = (
-    *({}, {"objective": "dinov2"}, {"lr": "3e-3"}, {"lr": "4e-4"}, {"lr": "1.5e-4"}),
-    {"local_count": 4, "least_area": 0.6},
-)
+APART = ("distilled", "distilled, 2 blocks", "untrained")  # from the plot
 TRIAL_STEPS = 600
 PROTOCOLS = ("knn", "linear")
 
@@ -95,29 +93,22 @@ class Runs(NamedTuple):
         with hushed():
             return {protocol: accuracies(protocol) for protocol in PROTOCOLS}
 
-    def tuned_peer(self):
-        best, score = {}, 0
-        for change in PEER_TRIALS:
-            _, found = self.point("lightly", pairs(best | change | {"steps": TRIAL_STEPS, "seed": 0}))
-            best, score = (best | change, found) if found > score else (best, score)
-        return pairs(best)
+    def tuned(self, curve):
+        best, score = curve.settings, 0
+        for change in ("", *curve.trials) if curve.trials else ():
+            tried = list({pair.split("=")[0]: pair for pair in [*best, *change.split()]}.values())
+            _, found = self.point(curve.program, [*tried, f"steps={TRIAL_STEPS}", "seed=0"])
+            best, score = (tried, found) if found > score else (best, score)
+        return best
 
     def curve(self, curve, seeds, test):
         """(budgets, seeds, 2)."""
-        settings = [*(self.tuned_peer() if curve.program == "lightly" else []), *curve.settings]
-        return np.array(
-            [
-                [
-                    self.point(curve.program, [*settings, f"steps={steps}", f"seed={seed}"], test and steps > 1000)
-                    for seed in range(seeds if curve.repeated else 1)
-                ]
-                for steps in curve.steps
-            ]
-        )
 
+        def point(steps, seed):
+            return self.point(curve.program, [*settings, f"steps={steps}", f"seed={seed}"], test and steps > 1000)
 
-def pairs(values):
-    return [f"{key}={value}" for key, value in values.items()]
+        settings, seeds = self.tuned(curve), range(seeds if curve.repeated else 1)
+        return np.array([[point(steps, seed) for seed in seeds] for steps in curve.steps])
 
 
 def means(scores):
