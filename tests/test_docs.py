@@ -27,6 +27,7 @@ from icvit.cli import program
 from icvit.evaluation.config import EvalConfig
 from icvit.inference.config import EmbedConfig
 from icvit.launch.site import load_site
+from icvit.methods.choice import choose_method
 from icvit.methods.dino.config import PretrainConfig
 from icvit.methods.distill.config import DistillConfig
 from icvit.methods.multiview.config import MultiViewConfig
@@ -151,7 +152,9 @@ def parse(words):
         swept = [f"--{text}" for text in arguments["sweep"] if text.startswith(("weights=", "data="))]
         parse([*arguments["words"], *swept])
     elif name in SCHEMAS:
-        configs.load(SCHEMAS[name], [word for word in arguments["settings"] if "$" not in word])
+        settings = [word for word in arguments["settings"] if "$" not in word]
+        method = name == "pretrain" and choose_method(name, settings, "nowhere", bool(arguments["weights"]))
+        configs.load(method.schema if method else SCHEMAS[name], settings)
     return name, arguments
 
 
