@@ -21,6 +21,7 @@ from typing import NamedTuple
 
 import numpy as np
 from matplotlib.figure import Figure
+from matplotlib.ticker import LogLocator
 
 import icvit
 from bench.harness import ICVIT, ON_GPU, peer_python, script
@@ -141,7 +142,9 @@ def plot(curves, path):
     for name, points in curves.items():
         (line,) = axes.plot(*points.mean(axis=1).T, marker="o", label=name)
         axes.plot(*points.reshape(-1, 2).T, ".", color=line.get_color(), alpha=0.5)
+    axes.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
     axes.xaxis.set_major_formatter("{x:g}")
+    axes.xaxis.set_minor_formatter("")
     axes.grid(which="both", color="#e6e8ec")
     figure.legend(loc="outside right upper", frameon=False)
     figure.savefig(path, dpi=130)

@@ -58,7 +58,7 @@ def with_few_labels(folder, address):
             np.save(folder / f"{row}.npy", np.asarray(images[row]["image"]).astype(source.manifest.dtype))
             csv.writer(file).writerow([f"{row}.npy", images.labels[row], splits[row]])
     out = folder / source.name
-    return icvit.shards(folder / "manifest.csv", out, channels=source.channel_names, axes="CYX").address
+    return icvit.shards(folder / "manifest.csv", out, channels=source.channel_names, axes="CYX", overwrite=True).address
 
 
 class Claims:
