@@ -22,6 +22,11 @@ from icvit.training.objective import ParameterRule
 from icvit.training.request import RunRequest
 
 
+def gentle_augment() -> AugmentConfig:
+    """Half of DINO's change in shape, contrast and level."""
+    return AugmentConfig((0.87, 1.15), contrast=0.2, shift=0.2)
+
+
 @dataclass
 class PretrainingConfig(MethodConfig):
     section = "pretrain"

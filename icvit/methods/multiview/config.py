@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from icvit.data.augment.views import AugmentConfig
 from icvit.data.shards import Source
-from icvit.methods.pretraining import PretrainingConfig
+from icvit.methods.pretraining import PretrainingConfig, gentle_augment
 from icvit.ranges import Areas, BelowOne, Positive, Several
 from icvit.training.footprint import Footprint
 
@@ -29,7 +29,7 @@ class ProjectorConfig:
 class MultiViewConfig(PretrainingConfig):
     drop_path: BelowOne = 0.0  # the chance that a view skips a branch of a block
     views: ViewConfig = field(default_factory=ViewConfig)
-    augment: AugmentConfig = field(default_factory=lambda: AugmentConfig((0.87, 1.15), contrast=0.2, shift=0.2))
+    augment: AugmentConfig = field(default_factory=gentle_augment)
     projector: ProjectorConfig = field(default_factory=ProjectorConfig)
     regularizer: Positive | None = None  # its weight against the views' agreement; null is the method's own
 
